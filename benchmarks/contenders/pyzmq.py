@@ -1,0 +1,92 @@
+"""pyzmq: REQ and REP sockets, and a frame for each tensor with `copy=False`.
+
+As its docs advise for arrays, a JSON frame with the shape and dtype goes first. Without that
+`header`, it moves only bytes, whose meaning both sides must know beforehand.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Thread
+from typing import Any
+
+import numpy as np
+import zmq
+
+from ..values import as_numpy, convert, split
+from ..workloads import Handler, Payload, Weights, Workload
+from . import Call
+
+_ENDPOINTS = {"ipc": "ipc://*", "tcp": "tcp://127.0.0.1:*"}
+_MORE = int(zmq.SNDMORE)
+
+
+@contextmanager
+def serve(workload: Workload, transport: str, header: bool = True) -> Iterator[str]:
+    handler = Handler(workload)
+    context = zmq.Context()
+    socket = context.socket(zmq.REP)
+    socket.linger = 0
+    socket.bind(_ENDPOINTS[transport])
+    address = socket.last_endpoint.decode()
+
+    def answer() -> None:
+        with socket, suppress(zmq.ContextTerminated):
+            while True:
+                _send(socket, handler(_receive(socket, workload.request, header)), header)
+
+    Thread(target=answer, daemon=True).start()
+    try:
+        yield address
+    finally:
+        context.term()
+
+
+@contextmanager
+def connect(
+    address: str, workload: Workload, transport: str, header: bool = True
+) -> Iterator[Call]:
+    with zmq.Context() as context, context.socket(zmq.REQ) as socket:
+        socket.linger = 0
+        socket.immediate = True  # Writable only once connected.
+        socket.connect(address)
+        socket.poll(flags=zmq.POLLOUT)
+
+        def call(value: Any) -> Any:
+            _send(socket, value, header)
+            return _receive(socket, workload.reply, header)
+
+        yield call
+
+
+def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
+    if isinstance(value, dict):
+        arrays = convert(value, "numpy")
+        frames = split(arrays)
+        if header:
+            frames.insert(0, json.dumps({k: _layout(a) for k, a in arrays.items()}).encode())
+        socket.send_multipart(frames, copy=False)
+        return
+    # send_json and send_multipart each cost several µs more.
+    array = as_numpy(value)
+    if header:
+        socket.send(json.dumps(_layout(array)).encode(), _MORE)
+    socket.send(array.ravel(), copy=False)
+
+
+def _receive(socket: zmq.Socket, payload: Payload, header: bool) -> Any:
+    layout = json.loads(socket.recv()) if header else None
+    if isinstance(payload, Weights):
+        frames = socket.recv_multipart(copy=False)
+        if not header:
+            return payload.assemble(frames)
+        value = {k: np.ndarray(*layout[k], frame) for k, frame in zip(layout, frames, strict=True)}
+        return convert(value, payload.framework)
+    frame = socket.recv(copy=False)
+    return (
+        convert(np.ndarray(*layout, frame), payload.framework) if header else payload.unpack(frame)
+    )
+
+
+def _layout(array: np.ndarray) -> tuple[tuple[int, ...], str]:
+    return array.shape, array.dtype.str

@@ -1,0 +1,10 @@
+"""A suite is a module with a one-line docstring for --help, and three names.
+
+- `CONTENDERS`: the beginnings of the names of its default contenders.
+- `SIZES`: the names of its default workloads.
+- `run(contenders, workloads, plan)`: yields tables.
+"""
+
+from . import cliffs, memory, speed
+
+SUITES = {"speed": speed, "cliffs": cliffs, "memory": memory}

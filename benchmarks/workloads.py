@@ -1,0 +1,167 @@
+"""What is sent and what comes back. Triton's handler imports this under NumPy 1."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .values import checksum, convert, touch
+
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_ROW = 1024
+
+
+@dataclass
+class Payload:
+    """A recipe for the values that go one way, which each process builds for itself.
+
+    Peers that carry only bytes are spared sending names, dtypes and shapes: `assemble` and
+    `unpack` know them.
+    """
+
+    nbytes: int
+    seed: int
+    framework: str = "numpy"
+
+    def arrays(self) -> list[Any]:
+        return [self._random(self.nbytes)]
+
+    def values(self) -> list[Any]:
+        """Call number i carries value i, modulo their count."""
+        return [convert(value, self.framework) for value in self.arrays()]
+
+    @cached_property
+    def expected(self) -> list[tuple[bytes, int]]:
+        """The page bytes and checksum of each value. Once computed, they are pickled along."""
+        return [(touch(value), checksum(value)) for value in self.arrays()]
+
+    def assemble(self, buffers: Sequence[Any]) -> Any:
+        """The value, from a buffer for each tensor."""
+        return self.unpack(buffers[0])
+
+    def unpack(self, buffer: Any) -> Any:
+        """The value, from one buffer with its tensors end to end."""
+        return convert(np.frombuffer(buffer, np.uint8), self.framework)
+
+    def _random(self, nbytes: int) -> np.ndarray:
+        return np.random.SFC64(self.seed).random_raw(nbytes // 8 + 1).view(np.uint8)[:nbytes]
+
+
+class Strided(Payload):
+    """The left half of a matrix, like a crop of an image."""
+
+    def arrays(self) -> list[Any]:
+        return [self._random(2 * self.nbytes).reshape(-1, 2 * _ROW)[:, :_ROW]]
+
+
+class Varying(Payload):
+    """Another size on every call, from a third of `nbytes` to all of it."""
+
+    def arrays(self) -> list[Any]:
+        whole = self._random(self.nbytes)
+        sizes = np.linspace(self.nbytes // 3, self.nbytes, 101, dtype=int)
+        return [whole[:size] for size in np.random.RandomState(0).permutation(sizes)]
+
+
+class Weights(Payload):
+    """ResNet-50's 320 tensors. Making the recipe downloads them."""
+
+    def __init__(self, framework: str) -> None:
+        super().__init__(0, 0, framework)
+        self.path = _weights_file()
+        self.layout: list[tuple[str, str, tuple[int, ...], int]] = []
+
+    def arrays(self) -> list[Any]:
+        from safetensors.numpy import load_file
+
+        # Wider types first, so that tensors packed end to end stay aligned.
+        tensors = sorted(load_file(self.path).items(), key=lambda t: (-t[1].itemsize, t[0]))
+        self.layout = [
+            (name, array.dtype.str, array.shape, array.nbytes) for name, array in tensors
+        ]
+        self.nbytes = sum(array.nbytes for _, array in tensors)
+        return [{name: array.copy() for name, array in tensors}]
+
+    def assemble(self, buffers: Sequence[Any]) -> Any:
+        pairs = zip(self.layout, buffers, strict=True)
+        arrays = {name: np.ndarray(shape, dtype, data) for (name, dtype, shape, _), data in pairs}
+        return convert(arrays, self.framework)
+
+    def unpack(self, buffer: Any) -> Any:
+        view, start, buffers = memoryview(buffer), 0, []
+        for *_, nbytes in self.layout:
+            buffers.append(view[start : start + nbytes])
+            start += nbytes
+        return self.assemble(buffers)
+
+
+@dataclass
+class Workload:
+    name: str
+    request: Payload
+    reply: Payload
+    checked_call: int = 1  # The handler checks all of this request, so it is never timed.
+
+    @property
+    def framework(self) -> str:
+        return self.request.framework
+
+    def prepare(self) -> None:
+        """Compute what should arrive here, once, and not in every process."""
+        _ = self.request.expected, self.reply.expected
+
+
+class Handler:
+    """The work of every contender's handler."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._replies = workload.reply.values()
+        self._calls = 0
+
+    def __call__(self, value: Any) -> Any:
+        call, expected = self._calls, self._workload.request.expected
+        self._calls += 1
+        pages, crc = expected[call % len(expected)]
+        if touch(value) != pages or (
+            call == self._workload.checked_call and checksum(value) != crc
+        ):
+            # Not every peer carries exceptions; a wrong reply always fails the caller's check.
+            return convert(np.zeros(1, np.uint8), self._workload.framework)
+        return self._replies[call % len(self._replies)]
+
+
+def receipt(framework: str = "numpy") -> Payload:
+    """What goes the other way when a value is moved one way."""
+    return Payload(8, seed=3, framework=framework)
+
+
+def parse(name: str) -> Workload:
+    """The workload with a name such as 588KiB, 2MiB-torch or resnet50."""
+    if name in ("resnet50", "resnet50-torch"):
+        framework = name.partition("-")[2] or "numpy"
+        return Workload(name, Weights(framework), receipt(framework))
+    match = re.fullmatch(r"([1-9]\d*)(B|[KMG]iB)(?:-(torch|jax|strided|varying))?", name)
+    if not match:
+        raise ArgumentTypeError(f"{name} is not a size such as 588KiB, 2MiB-torch or resnet50")
+    nbytes, variant = int(match[1]) * UNITS[match[2]], match[3]
+    if variant == "strided" and nbytes % _ROW:
+        raise ArgumentTypeError(f"{name}: a strided size must be a whole number of KiB")
+    if variant == "varying":
+        nbytes += nbytes // 2  # The named size is then the median.
+    kind = {"strided": Strided, "varying": Varying}.get(variant, Payload)
+    framework = variant if variant in ("torch", "jax") else "numpy"
+    return Workload(name, kind(nbytes, 1, framework), kind(nbytes, 2, framework))
+
+
+def _weights_file() -> str:
+    """Download the weights, unless they are in the cache: then no network is needed."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    source = "timm/resnet50.a1_in1k", "model.safetensors"
+    cached = try_to_load_from_cache(*source)
+    return cached if isinstance(cached, str) else hf_hub_download(*source)
