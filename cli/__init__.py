@@ -1,0 +1,1 @@
+"""The `tensorwire` command: arguments, files and printing."""

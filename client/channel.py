@@ -1,0 +1,139 @@
+"""RPCs that carry bytes, on grpcio. Its errors become ours here."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import grpc
+
+from ..transport import errors, forks
+from ..transport.deadline import Deadline
+from ..transport.links.grpc import OPTIONS
+
+_OPTIONS = [
+    *OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # It would capture loopback too.
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit an old back-off.
+    ("grpc.service_config_disable_resolution", 1),  # DNS must not switch on retries.
+    ("SingleThreadedUnaryStream", 1),
+]
+_NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
+_QUEUED_MESSAGES = 2
+
+
+class Rpc(Protocol):
+    def send(self, data: bytes | None, deadline: Deadline) -> bool:
+        """Send a message, or None for the end. False if the RPC is over: `recv` says why."""
+
+    def recv(self) -> bytes | None:
+        """The next message, or None after a clean end."""
+
+    def cancel(self) -> None: ...
+
+
+class Channel(Protocol):
+    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+        """Start an RPC. `only` is its one request, if no more will follow."""
+
+    def close(self) -> None: ...
+
+
+class Grpcio:
+    """Whether this process may use grpcio, which can hang or crash in a forked child."""
+
+    def __init__(self) -> None:
+        self.usable = True
+        # A child must not so much as free what it inherited.
+        self.objects: set[object] = set()
+        forks.in_child(self, Grpcio._after_fork)
+
+    def _after_fork(self) -> None:
+        self.usable = self.usable and not forks.grpc_started
+
+
+GRPCIO = Grpcio()
+
+
+class DirectChannel:
+    def __init__(self, target: str) -> None:
+        forks.grpc_started = True
+        self._channel = grpc.insecure_channel(f"dns:///{target}", _OPTIONS)
+        self._stubs: dict[tuple[str, bool], Any] = {}
+        GRPCIO.objects.add(self._channel)
+
+    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+        try:
+            stub = self._stubs.get((path, only is None))
+            if stub is None:
+                make = self._channel.stream_stream if only is None else self._channel.unary_stream
+                stub = self._stubs[path, only is None] = make(path)
+            outbox = _Outbox() if only is None else None
+            return _DirectRpc(stub(only if outbox is None else iter(outbox), timeout), outbox)
+        except ValueError:
+            raise errors.UnavailableError("the channel is closed") from None
+
+    def close(self) -> None:
+        self._channel.close()
+        GRPCIO.objects.discard(self._channel)
+
+
+class _Outbox:
+    """Hands messages to the thread that grpcio sends them from."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._messages: deque[bytes | None] = deque()
+        self._closed = False
+
+    def put(self, data: bytes | None, deadline: Deadline) -> bool:
+        with self._changed:
+            while len(self._messages) >= _QUEUED_MESSAGES and not self._closed:
+                self._changed.wait(deadline.check())
+            if not self._closed:
+                self._messages.append(data)
+                self._changed.notify_all()
+            return not self._closed
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._messages.clear()
+            self._changed.notify_all()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._get, None)
+
+    def _get(self) -> bytes | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._messages or self._closed)
+            self._changed.notify_all()
+            return self._messages.popleft() if self._messages else None
+
+
+class _DirectRpc:
+    def __init__(self, call: Any, outbox: _Outbox | None) -> None:
+        self._call = call
+        self._outbox = outbox
+        if outbox is not None and not call.add_callback(outbox.close):
+            outbox.close()
+
+    def send(self, data: bytes | None, deadline: Deadline) -> bool:
+        return self._outbox is not None and self._outbox.put(data, deadline)
+
+    def recv(self) -> bytes | None:
+        try:
+            return next(self._call, None)
+        except grpc.RpcError as failure:
+            failure.__traceback__ = None  # The failure is the call itself: that is a cycle.
+            code, details = self._call.code(), self._call.details() or ""
+        except ValueError:
+            code, details = grpc.StatusCode.CANCELLED, "the channel is closed"
+        if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
+            code = grpc.StatusCode.UNAVAILABLE  # The stream broke. Handlers' errors come in frames.
+        raise errors.for_code(
+            code.value[0], errors.printable(details), not details.startswith(_NEVER_SENT)
+        )
+
+    def cancel(self) -> None:
+        self._call.cancel()

@@ -1,0 +1,96 @@
+"""The grpc lane: one RPC for each call, and no state between calls."""
+
+from concurrent.futures import Future
+
+from ...transport.deadline import Deadline
+from ...transport.errors import CancelledError, Error, UnavailableError
+from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
+from ...transport.links.link import Link
+from ...transport.message import Message
+from ...transport.workers import WORKERS
+from ..channel import Channel, Rpc
+from .lane import Lane
+
+_INVOKE, _EXCHANGE = f"/{SERVICE}/Invoke", f"/{SERVICE}/Exchange"
+
+
+class GrpcLane(Lane):
+    name = "grpc"
+
+    def _open(self, deadline: Deadline) -> Link:
+        return _RpcLink(self.setup.channel)
+
+    def give(self, link: Link, reusable: bool) -> None:
+        if reusable and isinstance(link, _RpcLink):
+            link.finish()
+        super().give(link, False)
+
+
+class _RpcLink(GrpcLink):
+    """The RPC starts with the first message, whose size decides which one it is."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+        self._rpc: Rpc | None = None
+        self._pending: Future[bytes | None] | None = None
+        self._aborted = self._finished = False
+
+    def send(self, message: Message, deadline: Deadline) -> None:
+        self.stage(message)
+        pieces = self.split(message)
+        try:
+            if self._rpc is None:
+                body = message.body
+                whole = not self.two_way and (body is None or body.remaining <= ONE_FRAME)
+                path, only = (_INVOKE, next(pieces)) if whole else (_EXCHANGE, None)
+                self._rpc = self._channel.open(path, only, deadline.remaining())
+                if self._aborted:
+                    self._rpc.cancel()
+                if whole:
+                    return
+            if not all(self._rpc.send(piece, deadline) for piece in pieces):
+                if self.two_way:
+                    raise UnavailableError("the call has ended")
+            elif not self.two_way:
+                self._rpc.send(None, deadline)
+        finally:
+            pieces.close()
+
+    def wait(self, deadline: Deadline) -> None:
+        if self._pending is None and self._rpc is not None:
+            self._pending = WORKERS.submit(self._rpc.recv)
+        if self._pending is not None:
+            deadline.wait(self._pending)
+
+    def _next_message(self, deadline: Deadline) -> bytes:
+        if self._rpc is None:
+            raise CancelledError("the call was never sent")
+        if deadline.is_cancelled is not None:  # gRPC itself keeps only the time.
+            self.wait(deadline)
+        try:
+            data = self._rpc.recv() if self._pending is None else self._pending.result()
+        except Error as error:
+            self.may_have_arrived = error.may_have_run
+            raise
+        finally:
+            self._pending = None
+        if data is None:
+            raise UnavailableError("the server ended the call without its last response")
+        return data
+
+    def finish(self) -> None:
+        """Read the status after the last response, so that the RPC does not count as cancelled."""
+        if self._rpc is not None:
+            try:
+                self._finished = self._rpc.recv() is None
+            except Error:
+                pass
+
+    def hung_up(self) -> bool:
+        return self._aborted
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._rpc is not None and not self._finished:
+            self._rpc.cancel()

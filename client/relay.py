@@ -1,0 +1,159 @@
+"""gRPC for a forked child, where grpcio is unsafe: a fresh process makes the RPCs for it.
+
+Each RPC gets a socket, whose first frame describes it. Later frames carry one message each in
+`body`, and the last one in each direction is empty or has an error.
+"""
+
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+from typing import Any
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport import errors, forks
+from ..transport.deadline import NEVER, Deadline
+from ..transport.errors import Error, UnavailableError
+from ..transport.links.sockets import SocketLink
+from ..transport.memory.notices import receive_with_fd
+from ..transport.message import Message
+from ..transport.workers import WORKERS
+from .channel import GRPCIO, Channel, DirectChannel, Rpc
+
+
+def open_channel(target: str) -> Channel:
+    return DirectChannel(target) if GRPCIO.usable else _RelayedChannel(target)
+
+
+class _Helper:
+    """The process. It ends when its standard input does, which is when we do."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def dial(self) -> SocketLink:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+        return SocketLink(forks.own(ours))
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as relay; relay.main()"],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        self._control = forks.own(ours)
+        self._control.setblocking(True)
+
+
+_HELPER = forks.in_child(_Helper(), _Helper.__init__)
+
+
+class _RelayedChannel:
+    def __init__(self, target: str) -> None:
+        self._key = [uuid.uuid4().hex, target]
+
+    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+        try:
+            rpc = _RelayedRpc(_HELPER.dial(), NEVER.within(timeout))
+        except OSError as error:
+            raise UnavailableError(f"cannot start gRPC for a forked process: {error}") from None
+        rpc.send(json.dumps([self._key, path, only is None, timeout]).encode(), rpc.deadline)
+        if only is not None:
+            rpc.send(only, rpc.deadline)
+        return rpc
+
+    def close(self) -> None:
+        """The helper closes the channels that it has not used for longest."""
+
+
+class _RelayedRpc:
+    def __init__(self, link: SocketLink, deadline: Deadline) -> None:
+        self._link = link
+        self.deadline = deadline
+
+    def send(self, data: bytes | None, deadline: Deadline) -> bool:
+        try:
+            _put(self._link, data, deadline)
+        except UnavailableError:
+            return False
+        return True
+
+    def recv(self) -> bytes | None:
+        try:
+            frame = self._link.recv(self.deadline)
+        except Error as error:
+            error.may_have_run = True
+            raise
+        if frame.HasField("response"):
+            raise errors.from_wire(frame.response.error)
+        return frame.body or None
+
+    def cancel(self) -> None:
+        self._link.abort()
+
+    def __del__(self) -> None:
+        self._link.sock.close()
+
+
+def _put(link: SocketLink, data: bytes | None, deadline: Deadline) -> None:
+    link.send(Message(pb.Frame(body=data).SerializeToString()), deadline)
+
+
+@functools.lru_cache(256)
+def _channel(identity: str, target: str) -> Any:
+    channel = DirectChannel(target)
+    GRPCIO.objects.clear()  # This process never forks, and the cache decides what lives.
+    return channel
+
+
+def _serve(link: SocketLink) -> None:
+    try:
+        key, path, streams, timeout = json.loads(link.recv(NEVER).body)
+        rpc = _channel(*key).open(path, None if streams else link.recv(NEVER).body, timeout)
+    except Error:
+        link.close()
+        return
+    answering = WORKERS.submit(_answer, link, rpc)
+    watch = Deadline(is_cancelled=link.hung_up)
+    try:
+        while True:
+            rpc.send(link.recv(NEVER).body or None, watch)
+    except Error:
+        rpc.cancel()
+        link.abort()
+        answering.exception()
+        link.close()
+
+
+def _answer(link: SocketLink, rpc: Rpc) -> None:
+    try:
+        while (data := rpc.recv()) is not None:
+            _put(link, data, NEVER)
+        _put(link, None, NEVER)
+    except Error as error:
+        frame = pb.Frame(response=pb.Response(error=errors.to_wire(error)))
+        link.send(Message(frame.SerializeToString()), NEVER)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the child's to handle.
+    control = socket.socket(fileno=0)
+    while (received := receive_with_fd(control, 1))[0]:
+        for fd in received[1]:
+            WORKERS.start(
+                functools.partial(_serve, SocketLink(forks.own(socket.socket(fileno=fd))))
+            )
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""The server: methods, dispatch, and the fronts that calls come in through."""

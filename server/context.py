@@ -1,0 +1,48 @@
+"""What a handler can learn about its call."""
+
+import functools
+import uuid
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport.deadline import Deadline
+from ..transport.decode import read_key
+
+
+def wanted_outputs(request: pb.Request) -> list[str | int] | None:
+    if not request.HasField("outputs"):
+        return None
+    return [read_key(node) for node in request.outputs.items]
+
+
+class Context:
+    """Passed to a handler's parameter that is annotated with this class."""
+
+    def __init__(self, request: pb.Request, deadline: Deadline, lane: str, peer: str) -> None:
+        self._request = request
+        self._deadline = deadline
+        self.lane = lane
+        self.peer = peer
+
+    @functools.cached_property
+    def request_id(self) -> str:
+        """The caller's, or a random one if it gave none."""
+        return self._request.id or uuid.uuid4().hex
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._request.metadata)
+
+    @property
+    def outputs(self) -> list[str | int] | None:
+        """The keys that the caller wants, or None for all. The others need not be computed."""
+        return wanted_outputs(self._request)
+
+    def time_remaining(self) -> float | None:
+        """Seconds until the caller's timeout, or None if it has none."""
+        return self._deadline.remaining()
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has left or timed out, so that no result can reach it."""
+        gone = self._deadline.is_cancelled
+        return self._deadline.remaining() == 0 or (gone is not None and gone())

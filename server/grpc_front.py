@@ -1,0 +1,150 @@
+"""The gRPC port: set-up, the grpc lane, and plain unary calls."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport import forks
+from ..transport.address import Address
+from ..transport.deadline import Deadline
+from ..transport.encode import Encoder
+from ..transport.errors import (
+    CancelledError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+    to_wire,
+)
+from ..transport.limits import MAX_HEADER, format_size
+from ..transport.links.grpc import OPTIONS, SERVICE, GrpcLink
+from ..transport.message import Message
+from ..transport.version import PROTOCOL
+from ..transport.workers import WORKERS
+from .dispatch import Dispatch, failure
+from .service import Service
+
+
+class GrpcFront:
+    def __init__(self, service: Service, offers: Callable[[], list[pb.LaneOffer]]) -> None:
+        self._service = service
+        self._offers = offers
+        forks.grpc_started = True
+        # Without this option a second server would bind the same port in silence.
+        self._server = grpc.server(WORKERS, options=[*OPTIONS, ("grpc.so_reuseport", 0)])  # type: ignore[arg-type]
+        handlers: dict[str, Any] = {
+            "Connect": grpc.unary_unary_rpc_method_handler(
+                self._connect, pb.ConnectRequest.FromString, pb.ConnectResponse.SerializeToString
+            ),
+            "Call": grpc.unary_unary_rpc_method_handler(self._call, pb.Request.FromString),
+            "Invoke": grpc.unary_stream_rpc_method_handler(self._invoke),
+            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, handlers)]
+        )
+
+    def bind(self, address: Address) -> Address:
+        """Bind the host's first address, and return it with the port that it got."""
+        host = min(address.resolve(), key=lambda host: ":" in host)
+        try:
+            port = self._server.add_insecure_port(str(Address(host, address.port)))
+        except RuntimeError:
+            raise UnavailableError(
+                f"cannot listen on {address}: the port is in use, or the host is not this machine"
+            ) from None
+        return Address(address.host, port)
+
+    def start(self) -> None:
+        self._server.start()
+
+    def stop(self, grace: float) -> Callable[[], object]:
+        """Refuse new RPCs, and cancel the others after `grace`. Returns what waits for the end."""
+        return self._server.stop(grace).wait
+
+    def _connect(self, request: pb.ConnectRequest, context: Any) -> pb.ConnectResponse:
+        if request.protocol < PROTOCOL:
+            context.abort(
+                grpc.StatusCode.UNIMPLEMENTED,
+                f"the client speaks protocol {request.protocol}, and this server {PROTOCOL}",
+            )
+        ticket, secret = self._service.issuer.issue()
+        return pb.ConnectResponse(
+            protocol=PROTOCOL,
+            max_memory=self._service.budget.limit,
+            ticket=ticket,
+            secret=secret,
+            lanes=self._offers(),
+        )
+
+    def _call(self, request: pb.Request, context: Any) -> bytes:
+        call = _PlainDispatch(self._service, _RpcLink(iter(()), context), request, context.peer())
+        (reply,) = _timed(call, context).replies()
+        if call.error is not None:
+            context.abort(*call.error)
+        return reply.header
+
+    def _invoke(self, request: bytes, context: Any) -> Iterator[bytes]:
+        return self._exchange(iter([request]), context)
+
+    def _exchange(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        link = _RpcLink(requests, context)
+        try:
+            frame = link.recv(Deadline())
+            if not frame.HasField("request"):
+                raise InvalidArgumentError("the first frame must be a request")
+        except Error as error:
+            yield failure(error).header
+            return
+        call = Dispatch(self._service, link, frame.request, context.peer())
+        for reply in _timed(call, context).replies():
+            yield from link.split(reply)
+
+
+def _timed(call: Dispatch, context: Any) -> Dispatch:
+    call.deadline = call.deadline.within(context.time_remaining())
+    return call
+
+
+class _RpcLink(GrpcLink):
+    def __init__(self, requests: Iterator[bytes], context: Any) -> None:
+        super().__init__()
+        self._requests = requests
+        self._context = context
+
+    def _next_message(self, deadline: Deadline) -> bytes:
+        try:
+            return next(self._requests)
+        except StopIteration:
+            raise InvalidArgumentError("the caller stopped sending before its last frame") from None
+        except grpc.RpcError:
+            raise CancelledError("the caller has gone") from None
+
+    def hung_up(self) -> bool:
+        return not self._context.is_active()
+
+    def abort(self) -> None:
+        self._context.cancel()
+
+
+class _PlainDispatch(Dispatch):
+    """Answers with a bare Response that has every tensor inline, or with a gRPC status."""
+
+    error: tuple[grpc.StatusCode, str] | None = None
+
+    def encode(self, result: Any, last: bool) -> Message:
+        response = pb.Response(id=self.request.id, last=last)
+        encoder = Encoder(inline=MAX_HEADER)
+        encoder.write(response.outputs, result, "result")
+        reply = encoder.finish(response)
+        if reply.parts:
+            raise ResourceExhaustedError(
+                f"the result is over the {format_size(MAX_HEADER)} that Call carries: use Invoke"
+            )
+        return reply
+
+    def encode_error(self, error: Error) -> Message:
+        self.error = error.code, to_wire(error).message[:1000]  # It travels in a header.
+        return Message(b"")

@@ -1,0 +1,70 @@
+"""What all the fronts of one server share: its methods, its budget and its calls in flight."""
+
+import platform
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ..transport import builtin, limits, places
+from ..transport.errors import InvalidArgumentError, NotFoundError, UnavailableError
+from ..transport.form import Form
+from ..transport.links.handshake import Issuer
+from ..transport.memory.block import Budget
+from ..transport.version import PROTOCOL, VERSION
+from .gate import Gate
+from .method import Method
+
+
+def going_away() -> UnavailableError:
+    return UnavailableError("the server is stopping")
+
+
+class Service:
+    def __init__(self, max_memory: int, info: Mapping[str, Any]) -> None:
+        self.budget = Budget(max_memory)
+        self.issuer = Issuer()
+        self.draining = False
+        self.calls: set[object] = set()
+        self._info = info
+        self._methods: dict[str, Method] = {}
+        self.add_builtin(builtin.DESCRIBE, self._describe)
+        self.add_builtin(builtin.ECHO, lambda payload: payload)
+
+    def add(self, method: Method) -> None:
+        if self._methods.setdefault(method.name, method) is not method:
+            raise InvalidArgumentError(f"there is a method {places.quote(method.name)} already")
+
+    def add_builtin(self, name: str, function: Any) -> None:
+        self.add(Method(name, function, Form(), Gate(sys.maxsize, 0)))
+
+    def find(self, name: str) -> Method:
+        if self.draining:
+            raise going_away()
+        method = self._methods.get(name)
+        if method is None:
+            names = ", ".join(self.own_methods()) or "none"
+            raise NotFoundError(f"there is no method {places.quote(name)} (there are: {names})")
+        return method
+
+    def own_methods(self) -> dict[str, Method]:
+        methods = list(self._methods.items())
+        return {name: method for name, method in methods if not name.startswith(builtin.PREFIX)}
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "methods": {name: method.describe() for name, method in self.own_methods().items()},
+            "limits": {
+                "max_memory": self.budget.limit,
+                "max_header": limits.MAX_HEADER,
+                "max_depth": limits.MAX_DEPTH,
+                "max_rank": limits.MAX_RANK,
+                "max_tensors": limits.MAX_TENSORS,
+                "max_values": limits.MAX_VALUES,
+            },
+            "versions": {
+                "tensorwire": VERSION,
+                "protocol": PROTOCOL,
+                "python": platform.python_version(),
+            },
+            "info": self._info,
+        }

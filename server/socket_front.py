@@ -1,0 +1,135 @@
+"""A lane on sockets of its own. Each has a thread, which reads a request and runs its handler."""
+
+import contextlib
+import logging
+import socket
+from functools import partial
+from typing import ClassVar
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport import forks
+from ..transport.deadline import NEVER
+from ..transport.errors import Error, InvalidArgumentError, UnavailableError
+from ..transport.links.handshake import Handshake
+from ..transport.links.sockets import SocketLink
+from ..transport.steward import STEWARD, Chore
+from ..transport.workers import WORKERS
+from .dispatch import Dispatch, failure
+from .service import Service, going_away
+
+_MAX_UNPROVEN = 256  # Past this many sockets in their handshake, the oldest is dropped.
+_BACKLOG = 4096
+_log = logging.getLogger("tensorwire")
+
+
+class SocketFront(Chore):
+    lane: ClassVar[str]
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.offer = pb.LaneOffer(lane=self.lane)
+        self._listeners: list[socket.socket] = []
+        self._paused: list[socket.socket] = []
+        self._unproven: dict[socket.socket, None] = {}
+        self._links: set[SocketLink] = set()
+        self._idle: set[SocketLink] = set()
+
+    def _admit(self, sock: socket.socket) -> tuple[SocketLink, str]:
+        """Shake hands. Returns the link, and the peer's name."""
+        raise NotImplementedError
+
+    def handshake(self, sock: socket.socket) -> Handshake:
+        return Handshake(sock, self.lane, NEVER)
+
+    def listen(self, sock: socket.socket) -> None:
+        sock.listen(_BACKLOG)
+        self._listeners.append(forks.own(sock))
+        STEWARD.watch(sock, partial(self._accept, sock))
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            sock = forks.own(listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # Out of descriptors. The listener stays readable, so rest it.
+            _log.warning("cannot accept a connection: %s", error)
+            STEWARD.unwatch(listener)
+            self._paused.append(listener)
+            self.enlist()
+            return
+        if len(self._unproven) >= _MAX_UNPROVEN:
+            oldest = next(iter(self._unproven.copy()), sock)
+            self._unproven.pop(oldest, None)
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+        self._unproven[sock] = None
+        try:
+            WORKERS.start(partial(self._serve, sock))
+        except Error:
+            self._unproven.pop(sock, None)
+            sock.close()
+
+    def tend(self, now: float) -> bool:
+        while self._paused:
+            listener = self._paused.pop()
+            if listener in self._listeners:
+                STEWARD.watch(listener, partial(self._accept, listener))
+        return False
+
+    def _serve(self, sock: socket.socket) -> None:
+        try:
+            link, peer = self._admit(sock)
+        except (Error, OSError):
+            sock.close()
+            return
+        finally:
+            self._unproven.pop(sock, None)
+        self._links.add(link)
+        try:
+            while self._serve_one(link, peer):
+                pass
+        except Error:  # The link broke in a call. Its client finds that out for itself.
+            pass
+        finally:
+            self._links.discard(link)
+            link.close()
+
+    def _serve_one(self, link: SocketLink, peer: str) -> bool:
+        self._idle.add(link)
+        try:
+            if self.service.draining:
+                raise going_away()
+            frame = link.recv(NEVER)
+            if not frame.HasField("request"):
+                raise InvalidArgumentError("a call must start with a request")
+        except Error as error:
+            # If a request is on its way just now, this tells its sender that it never ran.
+            gone = isinstance(error, UnavailableError)
+            link.send(failure(going_away() if gone else error), NEVER.within(0))
+            return False
+        finally:
+            self._idle.discard(link)
+        call = Dispatch(self.service, link, frame.request, peer)
+        replies = call.replies()
+        try:
+            for reply in replies:
+                link.send(reply, call.deadline)
+        finally:
+            replies.close()
+        return True
+
+    def drain(self) -> None:
+        """Take no more calls. `service.draining` is set already."""
+        listeners, self._listeners = self._listeners, []
+        STEWARD.now(partial(self._close_listeners, listeners))
+        for link in list(self._idle):
+            link.abort(socket.SHUT_RD)
+
+    def _close_listeners(self, listeners: list[socket.socket]) -> None:
+        for listener in listeners:
+            STEWARD.unwatch(listener)
+            listener.close()
+
+    def stop(self) -> None:
+        for link in list(self._links - self._idle):
+            link.abort()

@@ -1,0 +1,1 @@
+"""Tensors, their encoding, memory and links. Knows nothing of servers or clients."""

@@ -1,0 +1,5 @@
+"""The names of the methods that every server has."""
+
+PREFIX = "tensorwire."
+DESCRIBE = PREFIX + "describe"
+ECHO = PREFIX + "echo"

@@ -1,0 +1,63 @@
+"""When a wait must end: at a point in time, or when the caller has gone."""
+
+import math
+import numbers
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextvars import ContextVar
+from time import monotonic
+from typing import TypeVar
+
+from .errors import CancelledError, DeadlineExceededError, InvalidArgumentError
+
+T = TypeVar("T")
+
+_WATCH_INTERVAL = 0.05
+_LONGEST_NAP = 3600.0
+_LONGEST_TIMEOUT = 1e8  # Three years. Longer ones overflow in gRPC, and mean "never" anyway.
+
+
+class Deadline:
+    __slots__ = ("at", "is_cancelled")
+
+    def __init__(self, at: float = math.inf, is_cancelled: Callable[[], bool] | None = None):
+        self.at = at
+        self.is_cancelled = is_cancelled
+
+    def within(self, timeout: float | None) -> "Deadline":
+        """This deadline, or `timeout` seconds from now if that comes first."""
+        if timeout is None:
+            return self
+        if not isinstance(timeout, (float, int, numbers.Real)) or math.isnan(timeout):
+            raise InvalidArgumentError(f"timeout must be a number of seconds, not {timeout!r}")
+        if timeout > _LONGEST_TIMEOUT:
+            return self
+        return Deadline(min(self.at, monotonic() + float(timeout)), self.is_cancelled)
+
+    def remaining(self) -> float | None:
+        return None if self.at == math.inf else max(0.0, self.at - monotonic())
+
+    def check(self) -> float:
+        """Raise if the wait is over. Otherwise, how many seconds to sleep before asking again."""
+        left = self.at - monotonic()
+        if left <= 0:
+            raise DeadlineExceededError("the timeout passed")
+        if self.is_cancelled is None:
+            return min(left, _LONGEST_NAP)
+        if self.is_cancelled():
+            raise CancelledError("the caller has gone")
+        return min(left, _WATCH_INTERVAL)
+
+    def wait(self, future: Future[T]) -> T:
+        """The future's result. It is left running if the deadline comes first."""
+        while not future.done():
+            wait([future], self.check())
+        try:
+            return future.result()
+        finally:
+            del future  # Its exception's traceback leads back to this frame.
+
+
+NEVER = Deadline()
+# In a handler, the deadline of its call. Calls that the handler makes inherit it.
+CURRENT: ContextVar[Deadline] = ContextVar("tensorwire.deadline", default=NEVER)

@@ -1,0 +1,23 @@
+"""NumPy arrays and scalars."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes, strings
+from ..view import View
+
+
+def view(tensor: Any) -> View:
+    if type(tensor) is not np.ndarray:
+        if isinstance(tensor, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
+        tensor = np.asarray(tensor)
+    if tensor.dtype.kind in strings.KINDS:
+        return View(tensor, strings.dtype_of(tensor))
+    return View(tensor, dtypes.numeric(tensor.dtype))
+
+
+def wrap(view: View) -> Any:
+    return view.array

@@ -1,0 +1,1 @@
+"""Links carry the frames of one call at a time, in both directions."""

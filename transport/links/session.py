@@ -1,0 +1,104 @@
+"""The shared memory of one client and one server, for all the sockets between them."""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from ...protos import tensorwire_pb2 as pb
+from .. import forks
+from ..errors import UnavailableError
+from ..memory.inbound import Inbound
+from ..memory.notices import Notices
+from ..memory.outbound import Outbound
+from ..steward import STEWARD
+from ..workers import WORKERS
+
+
+def peer_credentials(sock: socket.socket) -> tuple[int, int]:
+    """The process id and user id at the other end of a Unix socket."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def is_same_user(uid: int) -> bool:
+    # Every user that this namespace cannot name shows as 65534, unless it names them all.
+    return uid == os.geteuid() and (
+        uid != 65534 or Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    )
+
+
+class Session:
+    """It ends in two steps, so that a frame which has been sent can always still be read.
+
+    Each side shuts its half of the control socket once it is closing and has no links left.
+    Memory that came from the peer is given back when both halves are shut.
+    """
+
+    def __init__(
+        self, control: socket.socket, uid: int, limit: int, on_closing: Callable[[], object]
+    ) -> None:
+        self.same_user = is_same_user(uid)
+        self.notices = Notices(control)
+        self.outbound = Outbound(self.notices, limit)
+        self.inbound = Inbound(self.notices)
+        self.ended = threading.Event()
+        self._on_closing: Callable[[], object] | None = on_closing
+        self._links = 0
+        self._closing = self._shut = self._peer_shut = False
+        STEWARD.watch(control, self._on_readable)
+
+    def attach(self) -> None:
+        with forks.LOCK:
+            if self._closing:
+                raise UnavailableError("the session has ended")
+            self._links += 1
+
+    def detach(self) -> None:
+        with forks.LOCK:
+            self._links -= 1
+        if self._closing:
+            STEWARD.soon(self._advance)
+
+    def close(self) -> None:
+        self._closing = True
+        STEWARD.soon(self._advance)
+
+    def read_notices(self) -> bool:
+        return self.notices.read(self._handle)
+
+    def _handle(self, notice: pb.Notice, fd: int | None) -> None:
+        if notice.added:
+            self.inbound.add(notice.added, fd)
+        if notice.dropped:
+            self.inbound.drop(notice.dropped)
+        if freed := notice.freed[:]:
+            self.outbound.give_back(freed)
+
+    def _on_readable(self) -> None:
+        if not self.read_notices():
+            STEWARD.unwatch(self.notices.sock)
+            self._closing = self._peer_shut = True
+            self._advance()
+
+    def _advance(self) -> None:
+        """Runs on the steward's thread only."""
+        on_closing, self._on_closing = self._on_closing, None
+        if on_closing is not None:
+            on_closing()
+        with forks.LOCK:
+            if self._links or self.notices.sock.fileno() < 0:
+                return
+        if not self._shut:
+            self._shut = True
+            self.outbound.close()
+            self.notices.sock.shutdown(socket.SHUT_WR)
+        if self._peer_shut:
+            self.notices.close()
+            WORKERS.start(self._end)
+
+    def _end(self) -> None:
+        self.inbound.close()
+        self.ended.set()

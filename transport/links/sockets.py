@@ -1,0 +1,157 @@
+"""Frames on a stream socket: a little-endian uint32 length, the header, then the body."""
+
+import select
+import socket
+import struct
+
+from ..deadline import Deadline
+from ..errors import ResourceExhaustedError, UnavailableError
+from ..limits import MAX_HEADER, MiB, format_size
+from ..message import Body, Message
+from .link import Link
+from .waiting import Waiter
+
+_LENGTH = struct.Struct("<I")
+_READ_AHEAD = 1 << 16
+_SEND_AT_ONCE = 4 * MiB
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# POLLRDHUP sees the peer's close behind unread data. Only Linux has it.
+_HANG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
+
+
+def lost(error: OSError | None = None) -> UnavailableError:
+    return UnavailableError(f"the connection was lost ({error or 'closed by the peer'})")
+
+
+class SocketLink(Link):
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__()
+        self.sock = sock
+        self._buffer = b""
+        self._readable = Waiter(sock, select.POLLIN)
+        self._writable = Waiter(sock, select.POLLOUT)
+
+    def send(self, message: Message, deadline: Deadline) -> None:
+        if message.parts:
+            self.stage(message)
+        body = message.body
+        try:
+            self._send_header(message, deadline)
+            if body is not None:
+                self._send_body(body, deadline)
+        finally:
+            if body is not None:
+                body.finish()
+
+    def _send_header(self, message: Message, deadline: Deadline) -> None:
+        header = message.header
+        if message.tail is not None:
+            header += message.tail.SerializeToString()
+        self._write(_LENGTH.pack(len(header)) + header, deadline)
+
+    def _write(self, data: bytes | memoryview, deadline: Deadline) -> None:
+        while True:
+            try:
+                sent = self.sock.send(data, _NO_SIGPIPE)
+                if sent == len(data):
+                    return
+                data = memoryview(data)[sent:]
+            except BlockingIOError:
+                self._writable.wait(deadline)
+            except OSError as error:
+                raise lost(error) from None
+
+    def _send_body(self, body: Body, deadline: Deadline) -> None:
+        while body.remaining:
+            try:
+                with body.lock:
+                    body.consume(self.sock.sendmsg(body.peek(_SEND_AT_ONCE), (), _NO_SIGPIPE))
+                if body.remaining:
+                    deadline.check()
+            except BlockingIOError:
+                self._writable.wait(deadline)
+            except OSError as error:
+                raise lost(error) from None
+
+    def wait(self, deadline: Deadline) -> None:
+        if self._owed:
+            self.discard()
+            self._skip(deadline)
+        if not self._buffer:
+            self._buffer = self._read(_READ_AHEAD, deadline, False)
+
+    def _read_header(self, deadline: Deadline) -> bytes:
+        data = self._buffer
+        while len(data) < 4:
+            self._buffer = data = data + self._read(_READ_AHEAD, deadline, bool(data))
+        end = 4 + _LENGTH.unpack_from(data)[0]
+        if len(data) < end:
+            data = self._read_long_header(end, deadline)
+        self._buffer = data[end:]
+        return data[4:end]
+
+    def _read_long_header(self, end: int, deadline: Deadline) -> bytes:
+        if end - 4 > MAX_HEADER:
+            raise ResourceExhaustedError(
+                f"a header of {format_size(end - 4)} is over the limit of {format_size(MAX_HEADER)}"
+            )
+        pieces, have = [self._buffer], len(self._buffer)
+        try:
+            while have < end:
+                pieces.append(self._read(min(end - have, MiB), deadline, True))
+                have += len(pieces[-1])
+        finally:
+            self._buffer = b"".join(pieces)
+        return self._buffer
+
+    def _read(self, limit: int, deadline: Deadline, in_frame: bool) -> bytes:
+        while True:
+            self._readable.wait(deadline, in_frame)
+            try:
+                data = self.sock.recv(limit)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise lost(error) from None
+            if not data:
+                raise lost()
+            return data
+
+    def _read_into(self, target: memoryview, deadline: Deadline) -> None:
+        size = len(target)
+        if done := min(len(self._buffer), size):
+            target[:done] = memoryview(self._buffer)[:done]
+            self._buffer = self._buffer[done:]
+            self._owed -= done
+        while done < size:
+            try:
+                count = self.sock.recv_into(target[done:])
+            except BlockingIOError:
+                self._readable.wait(deadline, True)
+                continue
+            except OSError as error:
+                raise lost(error) from None
+            if not count:
+                raise lost()
+            done += count
+            self._owed -= count
+            if size - done > _SEND_AT_ONCE and deadline.remaining() == 0:
+                deadline.check()
+
+    def hung_up(self) -> bool:
+        poller = select.poll()
+        try:
+            poller.register(self.sock, _HANG_UP)
+        except ValueError:  # Closed.
+            return True
+        return bool(poller.poll(0))
+
+    def abort(self, how: int = socket.SHUT_RDWR) -> None:
+        try:
+            self.sock.shutdown(how)
+        except OSError:
+            pass
+
+    def close(self) -> None:
+        self.abort()
+        self.sock.close()

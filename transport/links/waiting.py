@@ -1,0 +1,74 @@
+"""Waiting for a socket: a short poll where that pays, and then sleep."""
+
+import os
+import select
+import socket
+import threading
+from time import monotonic
+
+from .. import forks
+from ..deadline import Deadline
+from ..errors import UnavailableError
+from ..memory.copying import CORES
+
+# A peer that stops in the middle of a frame for this many seconds is given up.
+STALL = 60.0
+
+_SPIN = 200e-6
+_LONGEST_BACKOFF = 127
+
+
+class _Spinner:
+    """One thread of a process polls at a time: more would only fight over the GIL."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+_SPINNER = forks.in_child(_Spinner(), _Spinner.__init__)
+
+
+class Waiter:
+    """Waking a sleeping thread costs more than the rest of a small call.
+
+    Each poll that comes to nothing doubles the number of waits that go straight to sleep, so
+    polling stops by itself when the peer is slow or the host is busy.
+    """
+
+    __slots__ = ("_backoff", "_skips", "poll")
+
+    def __init__(self, sock: socket.socket, event: int) -> None:
+        poller = select.poll()
+        poller.register(sock, event)
+        self.poll = poller.poll
+        self._backoff = self._skips = 0
+
+    def wait(self, deadline: Deadline, in_frame: bool = False) -> None:
+        poll, lock = self.poll, _SPINNER.lock
+        if self._skips:
+            self._skips -= 1
+        elif CORES > 1 and lock.acquire(False):
+            try:
+                give_up = monotonic() + _SPIN
+                while not poll(0):
+                    if monotonic() > give_up:
+                        break
+                    os.sched_yield()
+                else:
+                    self._backoff = 0
+                    return
+            finally:
+                lock.release()
+            self._skips = self._backoff
+            self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
+        self.sleep(deadline, in_frame)
+
+    def sleep(self, deadline: Deadline, in_frame: bool = False) -> None:
+        if in_frame:
+            stalled = monotonic() + STALL
+            while not self.poll(1000 * min(deadline.check(), STALL)):
+                if monotonic() >= stalled:
+                    raise UnavailableError(f"the peer sent nothing for {STALL:.0f} s in mid-frame")
+        else:
+            while not self.poll(1000 * deadline.check()):
+                pass

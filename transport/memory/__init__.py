@@ -1,0 +1,1 @@
+"""The memory that received tensors live in, and its pools."""

@@ -1,0 +1,67 @@
+"""Copying arrays, on several cores when there is enough to share."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from ..dtypes import Array
+from ..limits import MiB
+from ..workers import WORKERS
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(CORES, 4)  # More do not add memory bandwidth.
+_SHARE = 2 * MiB  # Less than this is copied before another thread wakes.
+
+Copy = tuple[Array, Array]
+
+
+def copy_all(copies: list[Copy], total: int) -> None:
+    """Do each (target, source) copy. No thread touches any of them after this ends."""
+    threads = min(_THREADS, total // _SHARE)
+    if threads < 2:
+        for target, source in copies:
+            target[...] = source
+        return
+    # Helpers take the large end, where they seldom need the GIL, and the caller the small one.
+    pieces = [piece for copy in copies for piece in _divide(copy, total // threads)]
+    jobs = deque(sorted(pieces, key=lambda copy: copy[0].nbytes))
+    del pieces
+    busy = [threading.Lock() for _ in range(threads - 1)]
+    try:
+        for lock in busy:
+            WORKERS.start(lambda lock=lock: _help(jobs, lock))  # type: ignore[misc]
+        _drain(jobs.popleft)
+    finally:
+        jobs.clear()
+        for lock in busy:
+            with lock:
+                pass
+
+
+def _divide(copy: Copy, share: int) -> list[Copy]:
+    """As few pieces as will do: libc's large copies bypass the cache, and run twice as fast."""
+    target, source = copy
+    count = -(-target.nbytes // (share + 4096))
+    if count < 2:
+        return [copy]
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        target, source = target.reshape(-1), source.reshape(-1)
+    else:
+        target, source = target.squeeze(), source.squeeze()
+    step = -(-len(target) // count)
+    return [(target[i : i + step], source[i : i + step]) for i in range(0, len(target), step)]
+
+
+def _help(jobs: deque[Copy], busy: threading.Lock) -> None:
+    with busy:
+        _drain(jobs.pop)
+
+
+def _drain(take: Callable[[], Copy]) -> None:
+    while True:
+        try:
+            target, source = take()
+        except IndexError:
+            return
+        target[...] = source

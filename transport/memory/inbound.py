@@ -1,0 +1,155 @@
+"""The shared segments that one peer writes and this process builds tensors on."""
+
+from .. import forks
+from ..errors import InvalidArgumentError, ResourceExhaustedError
+from ..workers import WORKERS
+from . import memfd
+from .arena import MAX_ADDRESS_SPACE, MAX_SEGMENTS
+from .block import (
+    ABANDONED,
+    OFFSET_MASK,
+    PAGE,
+    SEGMENT_SHIFT,
+    Block,
+    Budget,
+    Home,
+    lease,
+    whole_pages,
+)
+from .notices import Notices
+
+_REPORTS_AT_ONCE = 4096
+
+
+class _Segment(memfd.Mapping):
+    def __init__(self, fd: int, size: int) -> None:
+        super().__init__(fd, size)
+        self.live: dict[int, int] = {}  # The size of each block that has views, by its offset.
+
+    def gaps(self) -> list[tuple[int, int]]:
+        gaps, position = [], 0
+        for start, size in sorted(self.live.items()):
+            gaps.append((position, start))
+            position = max(position, start + whole_pages(size))
+        gaps.append((position, len(self.buffer)))
+        return [(start, end) for start, end in gaps if start < end]
+
+
+class Inbound(Home):
+    """The peer reuses a block only after it is reported, on the next frame or by `tend`."""
+
+    def __init__(self, notices: Notices) -> None:
+        super().__init__()
+        self.reports: list[int] = []
+        self._notices = notices
+        self._segments: dict[int, _Segment] = {}
+        self._failure = ""
+        self._closed = False
+        forks.before(self, Inbound._freeze)
+        forks.in_child(self, Inbound._forget)
+
+    def add(self, number: int, fd: int | None) -> None:
+        """Map a segment. If that fails, the frame that names it gets the error."""
+        try:
+            if fd is None:
+                raise OSError("this process is out of file descriptors")
+            size = memfd.checked_size(fd)
+            with forks.LOCK:
+                mapped = sum(len(segment.buffer) for segment in self._segments.values())
+                if len(self._segments) >= MAX_SEGMENTS or mapped + size > MAX_ADDRESS_SPACE:
+                    raise OSError("the peer has shared too much")
+                if number not in self._segments:
+                    self._segments[number] = _Segment(fd, size)
+        except OSError as error:
+            self._failure = str(error)
+
+    def drop(self, number: int) -> None:
+        with forks.LOCK:
+            if number in self._segments and not self._segments[number].live:
+                del self._segments[number]
+
+    def knows(self, block: int) -> bool:
+        return block >> SEGMENT_SHIFT in self._segments
+
+    def adopt(self, block: int, size: int, budget: Budget | None) -> Block:
+        offset = block & OFFSET_MASK
+        with forks.LOCK:
+            segment = self._segments.get(block >> SEGMENT_SHIFT)
+            if segment is None:
+                fault = "names a segment that was never shared"
+            elif offset % PAGE or offset + size > len(segment.buffer):
+                fault = f"has {size} bytes at offset {offset}, unaligned or past its segment"
+            elif offset in segment.live:
+                fault = "names a block that is still in use"
+            else:
+                segment.live[offset] = size
+                return lease(segment.buffer, block, size, self, budget)
+        if segment is None and self._failure:
+            raise ResourceExhaustedError(f"cannot map the sender's segment: {self._failure}")
+        raise InvalidArgumentError(f"a part {fault}")
+
+    def refuse(self, block: int) -> None:
+        """Report a block that was sent and will not be adopted."""
+        with forks.LOCK:
+            segment = self._segments.get(block >> SEGMENT_SHIFT)
+            if segment is None or block & OFFSET_MASK not in segment.live:
+                self.reports.append(block if segment and not segment.frozen else block | ABANDONED)
+        self.enlist()
+
+    def collect(self) -> list[int]:
+        """Take the reports that are due. The caller sends them, or passes them to `restore`."""
+        with forks.LOCK:
+            self._reap()
+            reports = self.reports[:_REPORTS_AT_ONCE]
+            del self.reports[:_REPORTS_AT_ONCE]
+        return reports
+
+    def restore(self, reports: list[int]) -> None:
+        with forks.LOCK:
+            self.reports += reports
+        self.enlist()
+
+    def _reap(self) -> None:
+        while self.released:
+            block = self.released.popleft()
+            segment = self._segments.get(block >> SEGMENT_SHIFT)
+            if segment is not None:
+                del segment.live[block & OFFSET_MASK]
+                self.reports.append(block | ABANDONED if segment.frozen else block)
+
+    def flush(self) -> None:
+        while reports := self.collect():
+            self._notices.send(freed=reports)
+
+    def tend(self, now: float) -> bool:
+        if self._closed:
+            WORKERS.start(self._shed)
+        else:
+            self.flush()
+        return False
+
+    def close(self) -> None:
+        """Call once no frame can arrive. Tensors that live on keep only their own pages."""
+        self._closed = True
+        self._shed()
+
+    def _shed(self) -> None:
+        with forks.LOCK:
+            self._reap()
+            self.reports.clear()
+            gaps = [(segment, segment.gaps()) for segment in self._segments.values()]
+            self._segments = {n: segment for n, segment in self._segments.items() if segment.live}
+        for segment, ranges in gaps:
+            for start, end in ranges:
+                segment.discard(start, end)
+
+    def _freeze(self) -> None:
+        self._reap()
+        for segment in self._segments.values():
+            if segment.live:
+                segment.freeze()
+
+    def _forget(self) -> None:
+        """In a child: its tensors keep their mappings alive, and nothing is reported."""
+        self._segments = {}
+        self.enlisted = True

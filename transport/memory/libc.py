@@ -1,0 +1,53 @@
+"""Mappings made through libc. Python's own hold a descriptor each, and cannot be moved."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from ctypes import c_int, c_long, c_size_t, c_void_p
+from typing import Any
+
+MAP_NORESERVE = 0x4000
+READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MREMAP_MAYMOVE_FIXED = 3
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, result: Any, *arguments: Any) -> int:
+    prototype = ctypes.CFUNCTYPE(result, *map(type, arguments), use_errno=True)
+    value: int = prototype((name, _libc))(*arguments)
+    if value == -1:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return value
+
+
+def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE) -> Any:
+    """A buffer that is unmapped when the last reference to it goes."""
+    arguments = c_size_t(size), c_int(protection), c_int(flags | MAP_NORESERVE), c_int(fd)
+    address = _call("mmap", c_long, c_void_p(), *arguments, c_long(0))
+    buffer: Any = (ctypes.c_ubyte * size).from_address(address)
+    buffer.unmap = weakref.finalize(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
+    buffer.unmap.atexit = False  # Arrays on it may be in use to the very end.
+    advise(buffer, 0, size, mmap.MADV_DONTDUMP)  # Dumping a sparse file would fill it.
+    return buffer
+
+
+def advise(buffer: Any, start: int, end: int, advice: int) -> None:
+    try:
+        _call("madvise", c_int, *_span(buffer, start, end), c_int(advice))
+    except OSError:  # Refused for locked pages, and by some sandboxes. It is only advice.
+        pass
+
+
+def replace(buffer: Any, other: Any) -> None:
+    """Move the mapping of `other` over that of `buffer` in one step. `other` is then void."""
+    source = _span(other, 0, len(other))
+    _call("mprotect", c_int, *source, c_int(READ_WRITE))
+    target, size = _span(buffer, 0, len(buffer))
+    _call("mremap", c_long, *source, size, c_int(_MREMAP_MAYMOVE_FIXED), target)
+    other.unmap.detach()
+
+
+def _span(buffer: Any, start: int, end: int) -> tuple[c_void_p, c_size_t]:
+    return c_void_p(ctypes.addressof(buffer) + start), c_size_t(end - start)

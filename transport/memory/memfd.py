@@ -1,0 +1,57 @@
+"""Sealed anonymous files: no name to leak, no /dev/shm limit, and no SIGBUS."""
+
+import fcntl
+import mmap
+import os
+from typing import Any
+
+from . import libc
+from .block import PAGE
+
+
+def create(size: int) -> int:
+    fd = os.memfd_create("tensorwire", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def seal(fd: int) -> None:
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+
+
+def checked_size(fd: int) -> int:
+    """The size of a peer's file, if it is one that can never fault under a mapping."""
+    if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        raise OSError("it is not sealed against shrinking")
+    if os.fstatvfs(fd).f_bsize > PAGE:
+        raise OSError("it is made of huge pages, which can run out")
+    return os.fstat(fd).st_size
+
+
+class Mapping:
+    """A shared mapping that can turn copy-on-write where it stands, before a fork.
+
+    The second mapping is made now so that no descriptor has to be kept for it.
+    """
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.buffer: Any = libc.map_file(fd, size, mmap.MAP_SHARED)
+        self._private = libc.map_file(fd, size, mmap.MAP_PRIVATE, protection=0)
+        self.frozen = False
+
+    def freeze(self) -> None:
+        """Keep this process's writes to itself from now on.
+
+        It still reads the file wherever it has not written, so those pages must never change.
+        """
+        if not self.frozen:
+            self.frozen = True
+            libc.replace(self.buffer, self._private)
+
+    def discard(self, start: int, end: int) -> None:
+        advice = mmap.MADV_DONTNEED if self.frozen else mmap.MADV_REMOVE
+        libc.advise(self.buffer, start, end, advice)

@@ -1,0 +1,53 @@
+"""The shared segments that this process writes and one peer reads."""
+
+import mmap
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from .. import forks
+from . import libc, memfd
+from .arena import Arena
+from .notices import Notices
+
+
+class Outbound(Arena):
+    def __init__(self, notices: Notices, limit: int) -> None:
+        super().__init__(limit)
+        self._notices = notices
+        forks.in_child(self, Outbound._forget)
+
+    def _map(self, number: int, size: int) -> Any:
+        fd = memfd.create(size)
+        try:
+            memfd.seal(fd)
+            buffer = libc.map_file(fd, size, mmap.MAP_SHARED)
+            # Before any frame can name the segment, on whichever socket.
+            self._notices.send_now(fd, added=number)
+        finally:
+            os.close(fd)
+        return buffer
+
+    def _discard(self, buffer: Any, start: int, end: int) -> None:
+        libc.advise(buffer, start, end, mmap.MADV_REMOVE)
+
+    def _dropped(self, number: int) -> None:
+        self._notices.send(dropped=number)
+
+    def give_back(self, reports: Iterable[int]) -> None:
+        with forks.LOCK:
+            for report in reports:
+                self._give(report)
+        if not self.enlisted:
+            self.enlist()
+
+    def close(self) -> None:
+        """Let go of every segment. The peer may go on reading its blocks."""
+        with forks.LOCK:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._limit = self.outstanding = 0
+        self._current = None
+        self._sizes.clear()
+        self._segments.clear()

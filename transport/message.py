@@ -1,0 +1,120 @@
+"""A frame on its way out: its header, and the bytes that are still in the sender's tensors."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..protos import tensorwire_pb2 as pb
+from .dtypes import Array
+from .limits import MiB
+from .view import raw_bytes, split
+
+CHUNK = MiB
+_COLD_COPY_RATE = 1e9  # Bytes a second.
+
+
+def native(array: Array) -> np.dtype[np.generic]:
+    dtype = array.dtype
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+class Part:
+    """One large tensor, or small ones packed together: arrays, each with its offset."""
+
+    __slots__ = ("pieces", "size")
+
+    def __init__(self, array: Array) -> None:
+        self.pieces = [(0, array)]
+        self.size = array.nbytes
+
+    def copies(self, buffer: object, start: int) -> list[tuple[Array, Array]]:
+        """The copies, as (target, source), that lay this part out in `buffer`."""
+        return [
+            (np.ndarray(array.shape, native(array), buffer, start + offset), array)  # type: ignore[call-overload]
+            for offset, array in self.pieces
+        ]
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The part's bytes in order. No more than a chunk at a time is copied to get them."""
+        array = self.pieces[0][1]
+        if len(self.pieces) > 1:
+            pack = bytearray(self.size)
+            for target, source in self.copies(pack, 0):
+                target[...] = source
+            yield memoryview(pack)
+        elif array.flags.c_contiguous and array.dtype.isnative:
+            yield raw_bytes(array)
+        else:
+            for piece in split(array, CHUNK):
+                yield raw_bytes(np.ascontiguousarray(piece, native(array)))
+
+
+class Body:
+    """The bytes that follow a frame, read from the sender's tensors as the link takes them.
+
+    The link holds `lock` from `peek` until it has finished with those bytes, and never waits
+    while it does.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.lock = threading.Lock()
+        self._finished = threading.Event()
+        self.remaining = sum(part.size for part in parts)
+        self._chunks = (chunk for part in parts for chunk in part.chunks())
+        self._ready: deque[memoryview] = deque()
+
+    def peek(self, limit: int) -> list[memoryview]:
+        views: list[memoryview] = []
+        limit = min(limit, self.remaining)
+        while limit and len(views) < 512:  # A system call takes 1,024 buffers at most.
+            if len(views) == len(self._ready):
+                self._ready.append(next(self._chunks))
+            views.append(self._ready[len(views)][:limit])
+            limit -= len(views[-1])
+        return views
+
+    def consume(self, count: int) -> None:
+        self.remaining -= count
+        while count:
+            view = self._ready.popleft()
+            if len(view) > count:
+                self._ready.appendleft(view[count:])
+                return
+            count -= len(view)
+
+    def finish(self) -> None:
+        """The link is done with it, one way or the other."""
+        with self.lock:
+            self.remaining = 0
+            self._ready.clear()
+            self._chunks.close()
+        self._finished.set()
+
+    def detach(self) -> None:
+        """Stop reading the sender's tensors, so that they may change.
+
+        The link gets as long as a copy would take. Whatever it has not sent by then is copied.
+        """
+        if not self._finished.wait(0.001 + self.remaining / _COLD_COPY_RATE):
+            with self.lock:
+                chunks = itertools.chain(self._ready, self._chunks)
+                self._ready = deque(memoryview(bytes(chunk)) for chunk in chunks)
+
+
+class Message:
+    """A serialized Frame, and its parts. A link describes those in `tail` when it stages them.
+
+    Protobuf merges concatenated messages, so the two make one frame.
+    """
+
+    __slots__ = ("body", "header", "nbytes", "parts", "tail")
+
+    def __init__(self, header: bytes, parts: Sequence[Part] = (), nbytes: int = 0) -> None:
+        self.header = header
+        self.parts = parts
+        self.nbytes = nbytes  # Of all its tensors.
+        self.tail: pb.Frame | None = None
+        self.body: Body | None = None

@@ -1,0 +1,100 @@
+"""A tensor's memory, in the one form that the library works on."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .device import CPU, Device
+from .dlpack import Memory
+from .dtypes import Array, DType
+from .errors import InvalidArgumentError
+from .limits import MAX_RANK
+
+ALIGNMENT = 64
+
+
+class View:
+    """`array` gives the address, shape and strides, and keeps the memory alive.
+
+    On a GPU its address is not the host's: slice it, but never read or print it.
+    """
+
+    __slots__ = ("array", "device", "dtype")
+
+    def __init__(self, array: Array, dtype: DType, device: Device = CPU) -> None:
+        self.array = array
+        self.dtype = dtype
+        self.device = device
+
+    @classmethod
+    def of(cls, memory: Memory) -> "View":
+        raw = np.asarray(_Foreign(memory))
+        return cls(raw.view(memory.dtype.numpy), memory.dtype, memory.device)
+
+
+class _Foreign:
+    """Shows NumPy memory that something else owns, and keeps that owner alive."""
+
+    def __init__(self, memory: Memory) -> None:
+        if not memory.pointer and math.prod(memory.shape):
+            raise InvalidArgumentError("the tensor has elements, but a null pointer")
+        self.owner = memory.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (memory.pointer or ALIGNMENT, memory.readonly),  # NumPy allocates for null.
+            "shape": memory.shape,
+            "strides": memory.strides,
+            "typestr": memory.dtype.carrier.str,
+        }
+
+
+def address(array: Array) -> int:
+    pointer: int = array.__array_interface__["data"][0]
+    return pointer
+
+
+def parse_shape(shape: Iterable[Any] | int) -> tuple[int, ...]:
+    """A shape from a caller, checked."""
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise InvalidArgumentError(f"{shape!r} is not a shape") from None
+    count_elements(sizes)
+    return sizes
+
+
+def count_elements(shape: tuple[int, ...] | list[int]) -> int:
+    """The number of elements, for a shape that NumPy can represent with any of our dtypes."""
+    if len(shape) > MAX_RANK:
+        raise InvalidArgumentError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+    extent = count = 1
+    for size in shape:
+        if size > 0:
+            extent *= size
+        elif size:
+            raise InvalidArgumentError(f"shape {tuple(shape)} has a negative dimension")
+        else:
+            count = 0
+    if extent >> 59:
+        raise InvalidArgumentError(f"shape {tuple(shape)} overflows")
+    return count * extent
+
+
+def split(array: Array, limit: int) -> Iterator[Array]:
+    """Slices of at most `limit` bytes which, each in row-major order, make up `array`."""
+    if array.nbytes <= limit:
+        yield array
+    elif rows := limit // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows]
+    else:
+        for row in range(len(array)):
+            yield from split(array[row, ...], limit)
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The bytes of a contiguous array, whatever its dtype."""
+    return array.reshape(-1).view(np.uint8).data
