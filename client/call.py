@@ -5,10 +5,9 @@ from typing import Any, Final, TypedDict
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import errors, places
-from ..transport.deadline import CURRENT
-from ..transport.decode import Decoder
+from ..transport.deadline import CURRENT, NEVER
 from ..transport.device import DeviceLike
-from ..transport.encode import Encoder, write_key
+from ..transport.encode import encode, plain_key
 from ..transport.errors import (
     CancelledError,
     Error,
@@ -17,7 +16,8 @@ from ..transport.errors import (
     UnavailableError,
 )
 from ..transport.form import Form
-from ..transport.limits import default_max_memory, format_size
+from ..transport.layout import write_key
+from ..transport.limits import MAX_OPTIONS, default_max_memory, format_size
 from ..transport.links.link import Link
 from ..transport.memory.block import Budget
 from ..transport.message import Message
@@ -101,32 +101,35 @@ class Call:
                     raise
 
     def encode(self, inputs: Inputs) -> Message:
-        frame = pb.Frame()
-        request = frame.request
-        try:
-            request.method = self._method
-            if self._options:
-                self._write_options(request)
-        except (TypeError, ValueError, AttributeError):
-            raise InvalidArgumentError(
-                "the method's name, request_id, and metadata's keys and values must be text"
-            ) from None
-        if self._kind:
-            request.kind = self._kind
-        encoder = Encoder()
-        if type(inputs) is dict or isinstance(inputs, Mapping):
-            encoder.write_items(request.inputs, inputs, "inputs")
-        elif inputs is not None:
+        if not isinstance(self._method, str):
+            raise InvalidArgumentError(f"the method's name must be text, not {self._method!r}")
+        if inputs is None:
+            inputs = {}
+        elif type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InvalidArgumentError(
                 f"inputs must map names to values, but it is a {type(inputs).__name__}"
             )
-        if (remaining := self.deadline.remaining()) is not None:
-            self.deadline.check()
-            request.timeout = remaining
-        return encoder.finish(frame)
+        message = encode(("inputs", self._method, self._kind), inputs)
+        if self._options or self.deadline is not NEVER:
+            frame = pb.Frame()
+            try:
+                self._write_options(frame.request)
+            except (TypeError, ValueError, AttributeError):
+                raise InvalidArgumentError(
+                    "request_id, and the keys and values of metadata, must be text"
+                ) from None
+            message.tail = frame.SerializeToString()
+            if len(message.tail) > MAX_OPTIONS:
+                raise ResourceExhaustedError(
+                    f"metadata and outputs are over the limit of {format_size(MAX_OPTIONS)}"
+                )
+        return message
 
     def _write_options(self, request: pb.Request) -> None:
         options = self._options
+        if (remaining := self.deadline.remaining()) is not None:
+            self.deadline.check()
+            request.timeout = remaining
         if (request_id := options.get("request_id")) is not None:
             request.id = request_id
         if metadata := options.get("metadata"):
@@ -137,7 +140,7 @@ class Call:
             options["outputs"] = outputs = list(outputs)  # A retry reads it again.
             request.outputs.SetInParent()
             for key in outputs:
-                write_key(request.outputs.items.add(), key)
+                write_key(request.outputs.items.add(), plain_key(key))
 
     def receive(self) -> Any:
         """The next value, or END. `link` is None afterwards if that was the last response."""
@@ -145,17 +148,21 @@ class Call:
         if link is None:
             return END
         try:
-            frame = link.recv(self.deadline)
-            response = frame.response
-            if not response.HasField("error"):
-                value = self._read(link, frame)
-                if response.last:
-                    self.end(reusable=not link.two_way)
+            head = link.recv(self.deadline)
+            if head.error is None:
+                if head.root == "result":
+                    value = link.recv_value(head, self._form, _BUDGET, self.deadline)
+                elif head.last and self._kind:
+                    value = END
+                else:
+                    raise InvalidArgumentError("the server sent a frame with no result in it")
+                if head.last:
+                    self.end(not link.two_way)
                 return value
         except BaseException as error:
             self._fail(error, link.may_have_arrived)
             raise
-        refusal = errors.from_wire(response.error)
+        refusal = errors.from_wire(head.error)
         refusal.from_call = True
         going_away = isinstance(refusal, UnavailableError) and not refusal.may_have_run
         self.end(reusable=not link.two_way, retire=going_away)
@@ -163,15 +170,6 @@ class Call:
             raise refusal
         finally:
             del refusal  # Or its traceback would keep this frame, and the inputs, in a cycle.
-
-    def _read(self, link: Link, frame: pb.Frame) -> Any:
-        response = frame.response
-        if response.HasField("outputs"):
-            parts = link.recv_parts(_BUDGET, self.deadline)
-            return Decoder(parts, self._form).read(response.outputs, "result")
-        if not (self._kind and response.last):
-            raise InvalidArgumentError("the server sent a frame with no result in it")
-        return END
 
     def _fail(self, error: BaseException, may_have_run: bool) -> None:
         in_flight = self._lane is not None

@@ -93,7 +93,7 @@ class _RelayedRpc:
 
     def recv(self) -> bytes | None:
         try:
-            frame = self._link.recv(self.deadline)
+            frame = self._link.recv(self.deadline).frame
         except Error as error:
             error.may_have_run = True
             raise
@@ -121,8 +121,8 @@ def _channel(identity: str, target: str) -> Any:
 
 def _serve(link: SocketLink) -> None:
     try:
-        key, path, streams, timeout = json.loads(link.recv(NEVER).body)
-        rpc = _channel(*key).open(path, None if streams else link.recv(NEVER).body, timeout)
+        key, path, streams, timeout = json.loads(link.recv(NEVER).frame.body)
+        rpc = _channel(*key).open(path, None if streams else link.recv(NEVER).frame.body, timeout)
     except Error:
         link.close()
         return
@@ -130,7 +130,7 @@ def _serve(link: SocketLink) -> None:
     watch = Deadline(is_cancelled=link.hung_up)
     try:
         while True:
-            rpc.send(link.recv(NEVER).body or None, watch)
+            rpc.send(link.recv(NEVER).frame.body or None, watch)
     except Error:
         rpc.cancel()
         link.abort()

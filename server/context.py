@@ -5,7 +5,7 @@ import uuid
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport.deadline import Deadline
-from ..transport.decode import read_key
+from ..transport.plan import read_key
 
 
 def wanted_outputs(request: pb.Request) -> list[str | int] | None:

@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import math
 import traceback
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 from ..protos import tensorwire_pb2 as pb
 from ..transport import errors, places
 from ..transport.deadline import CURRENT, Deadline
-from ..transport.decode import Decoder
-from ..transport.encode import Encoder
+from ..transport.encode import encode
 from ..transport.errors import Error, InvalidArgumentError, NotFoundError, RemoteError
 from ..transport.form import Form
+from ..transport.head import Head
 from ..transport.links.link import Link
 from ..transport.message import Message
 from .context import Context, wanted_outputs
@@ -20,6 +21,7 @@ from .method import Method
 from .service import Service
 
 _log = logging.getLogger("tensorwire")
+_NO_OPTIONS = pb.Request()
 
 
 class Dispatch:
@@ -28,12 +30,14 @@ class Dispatch:
     A front with another encoding overrides `read_inputs`, `encode` and `encode_error`.
     """
 
-    def __init__(self, service: Service, link: Link, request: pb.Request, peer: str) -> None:
+    def __init__(self, service: Service, link: Link, head: Head, peer: str) -> None:
         self.service = service
         self.link = link
-        self.request = request
+        self.head = head
         self.peer = peer
-        self.deadline = Deadline(is_cancelled=link.hung_up)
+        # The fields that vary from call to call: id, timeout, outputs, metadata and trace.
+        self.options = _NO_OPTIONS if link.tail is None else link.tail.request
+        self.deadline = Deadline(math.inf, link.hung_up)
         self._entered = False
         # Each call has its own context variables, which last across a generator's yields.
         self._scope = contextvars.Context()
@@ -53,10 +57,10 @@ class Dispatch:
             calls.discard(self)
 
     def _run(self) -> Message:
-        request = self.request
+        request = self.options
         if timeout := request.timeout:
             self.deadline = self.deadline.within(timeout)
-        method = self.service.find(request.method)
+        method = self.service.find(self.head.method)
         inputs = self.read_inputs(method.form)
         method.check(inputs)
         if method.context_name is not None:
@@ -86,34 +90,32 @@ class Dispatch:
             raise RemoteError.of(error) from None
 
     def _pack(self, result: Any, last: bool) -> Message:
-        if self.request.HasField("outputs"):
-            result = _select(result, wanted_outputs(self.request) or [])
+        if self.options is not _NO_OPTIONS and (keys := wanted_outputs(self.options)) is not None:
+            result = _select(result, keys)
         try:
             reply = self.encode(result, last)
             self.link.stage(reply)
         except errors.ResourceExhaustedError:
             raise
         except Exception as error:
-            _log.error("%s returned what cannot be sent: %s", self.request.method, error)
+            _log.error("%s returned what cannot be sent: %s", self.head.method, error)
             raise RemoteError.of(error) from None
         return reply
 
     def read_inputs(self, form: Form) -> dict[str, Any]:
-        parts = self.link.recv_parts(self.service.budget, self.deadline)
-        return Decoder(parts, form).read_items(self.request.inputs, "inputs")
+        inputs: dict[str, Any] = self.link.recv_value(
+            self.head, form, self.service.budget, self.deadline
+        )
+        return inputs
 
     def encode(self, result: Any, last: bool) -> Message:
-        frame = pb.Frame()
-        response = frame.response
-        if request_id := self.request.id:
-            response.id = request_id
-        response.last = last
-        encoder = Encoder()
-        encoder.write(response.outputs, result, "result")
-        return encoder.finish(frame)
+        reply = encode(("result", last), result)
+        if self.options is not _NO_OPTIONS and (request_id := self.options.id):
+            reply.tail = pb.Frame(response=pb.Response(id=request_id)).SerializeToString()
+        return reply
 
     def encode_error(self, error: Error) -> Message:
-        return failure(error, self.request.id)
+        return failure(error, self.options.id)
 
 
 def failure(error: Error, request_id: str = "") -> Message:

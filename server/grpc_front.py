@@ -8,17 +8,15 @@ import grpc
 from ..protos import tensorwire_pb2 as pb
 from ..transport import forks
 from ..transport.address import Address
-from ..transport.deadline import Deadline
-from ..transport.encode import Encoder
+from ..transport.deadline import NEVER, Deadline
+from ..transport.encode import encode_inline
 from ..transport.errors import (
     CancelledError,
     Error,
     InvalidArgumentError,
-    ResourceExhaustedError,
     UnavailableError,
     to_wire,
 )
-from ..transport.limits import MAX_HEADER, format_size
 from ..transport.links.grpc import OPTIONS, SERVICE, GrpcLink
 from ..transport.message import Message
 from ..transport.version import PROTOCOL
@@ -80,11 +78,12 @@ class GrpcFront:
         )
 
     def _call(self, request: pb.Request, context: Any) -> bytes:
-        call = _PlainDispatch(self._service, _RpcLink(iter(()), context), request, context.peer())
+        link = _RpcLink(iter([pb.Frame(request=request).SerializeToString()]), context)
+        call = _PlainDispatch(self._service, link, link.recv(NEVER), context.peer())
         (reply,) = _timed(call, context).replies()
         if call.error is not None:
             context.abort(*call.error)
-        return reply.header
+        return reply.head
 
     def _invoke(self, request: bytes, context: Any) -> Iterator[bytes]:
         return self._exchange(iter([request]), context)
@@ -92,13 +91,13 @@ class GrpcFront:
     def _exchange(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
         link = _RpcLink(requests, context)
         try:
-            frame = link.recv(Deadline())
-            if not frame.HasField("request"):
+            head = link.recv(NEVER)
+            if head.root != "inputs":
                 raise InvalidArgumentError("the first frame must be a request")
         except Error as error:
-            yield failure(error).header
+            yield failure(error).head
             return
-        call = Dispatch(self._service, link, frame.request, context.peer())
+        call = Dispatch(self._service, link, head, context.peer())
         for reply in _timed(call, context).replies():
             yield from link.split(reply)
 
@@ -135,15 +134,9 @@ class _PlainDispatch(Dispatch):
     error: tuple[grpc.StatusCode, str] | None = None
 
     def encode(self, result: Any, last: bool) -> Message:
-        response = pb.Response(id=self.request.id, last=last)
-        encoder = Encoder(inline=MAX_HEADER)
-        encoder.write(response.outputs, result, "result")
-        reply = encoder.finish(response)
-        if reply.parts:
-            raise ResourceExhaustedError(
-                f"the result is over the {format_size(MAX_HEADER)} that Call carries: use Invoke"
-            )
-        return reply
+        response = encode_inline(("result", last), result).response
+        response.id = self.options.id
+        return Message(response.SerializeToString())
 
     def encode_error(self, error: Error) -> Message:
         self.error = error.code, to_wire(error).message[:1000]  # It travels in a header.

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
-from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, forks
 from ..transport.address import DEFAULT, Address
 from ..transport.deadline import NEVER
 from ..transport.device import DeviceLike
-from ..transport.encode import Encoder
+from ..transport.encode import encode
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
 from ..transport.limits import default_max_memory, parse_size
@@ -62,7 +61,7 @@ class Server:
                 f"{self._address} is beyond loopback, where anyone could call it and read its "
                 "traffic: pass insecure=True if that is what you want"
             )
-        Encoder().write(pb.Value(), info, "info")
+        encode(("info",), info)
         limit = default_max_memory() if max_memory is None else parse_size(max_memory)
         self._service = Service(limit, info or {})
         self._socket_dir = None if socket_dir is None else Path(socket_dir)

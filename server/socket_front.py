@@ -99,8 +99,8 @@ class SocketFront(Chore):
         try:
             if self.service.draining:
                 raise going_away()
-            frame = link.recv(NEVER)
-            if not frame.HasField("request"):
+            head = link.recv(NEVER)
+            if head.root != "inputs":
                 raise InvalidArgumentError("a call must start with a request")
         except Error as error:
             # If a request is on its way just now, this tells its sender that it never ran.
@@ -109,7 +109,7 @@ class SocketFront(Chore):
             return False
         finally:
             self._idle.discard(link)
-        call = Dispatch(self.service, link, frame.request, peer)
+        call = Dispatch(self.service, link, head, peer)
         replies = call.replies()
         try:
             for reply in replies:

@@ -69,6 +69,7 @@ TABLE = (
 BY_NAME = {dtype.name: dtype for dtype in TABLE}
 BY_WIRE = {dtype.wire: dtype for dtype in TABLE}
 BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in TABLE if dtype.itemsize}
+BY_NUMPY = {dtype.numpy: dtype for dtype in TABLE if dtype.itemsize and not dtype.extended}
 UINT8, BYTES, TEXT = BY_NAME["uint8"], BY_NAME["bytes"], BY_NAME["text"]
 
 

@@ -33,10 +33,10 @@ class Form:
             return self
         return Form(framework or self.framework, self.device if device is None else device)
 
-    def present(self, view: View, key: object) -> Any:
+    def present(self, view: View, path: tuple[str | int, ...]) -> Any:
         tensor = self._wrap(view)
-        if self.framework == "tensor" and isinstance(key, str):
-            tensor.name = key
+        if self.framework == "tensor" and path and isinstance(path[-1], str):
+            tensor.name = path[-1]
         return tensor
 
 

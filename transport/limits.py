@@ -14,6 +14,7 @@ MAX_RANK = 64
 MAX_TENSORS = 250_000
 MAX_VALUES = 4_000_000
 MAX_HEADER = 64 * MiB
+MAX_OPTIONS = MiB  # The id, metadata and outputs of a request.
 
 SMALL = 64 * KiB  # A tensor of this size or more has a block of memory to itself.
 
@@ -21,9 +22,8 @@ SMALL = 64 * KiB  # A tensor of this size or more has a block of memory to itsel
 class Tally:
     """Holds a walk over one value to the limits, the same in both directions."""
 
-    __slots__ = ("depth", "tensors", "values")
+    __slots__ = ("depth", "values")
     depth: int
-    tensors: int
     values: int
 
     def enter(self, items: int) -> None:
@@ -37,12 +37,12 @@ class Tally:
                 f"the value has more items than the limit of {MAX_VALUES:,}: use a tensor"
             )
 
-    def count_tensor(self) -> None:
-        self.tensors += 1
-        if self.tensors > MAX_TENSORS:
-            raise ResourceExhaustedError(
-                f"the value has more tensors than the limit of {MAX_TENSORS:,}: stack them"
-            )
+
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise ResourceExhaustedError(
+            f"the value has more tensors than the limit of {MAX_TENSORS:,}: stack them"
+        )
 
 
 _UNITS = {"": 1} | {

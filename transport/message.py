@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..protos import tensorwire_pb2 as pb
 from .dtypes import Array
 from .limits import MiB
 from .view import raw_bytes, split
@@ -26,9 +25,9 @@ class Part:
 
     __slots__ = ("pieces", "size")
 
-    def __init__(self, array: Array) -> None:
-        self.pieces = [(0, array)]
-        self.size = array.nbytes
+    def __init__(self, size: int, pieces: list[tuple[int, Array]]) -> None:
+        self.size = size
+        self.pieces = pieces
 
     def copies(self, buffer: object, start: int) -> list[tuple[Array, Array]]:
         """The copies, as (target, source), that lay this part out in `buffer`."""
@@ -105,16 +104,22 @@ class Body:
 
 
 class Message:
-    """A serialized Frame, and its parts. A link describes those in `tail` when it stages them.
+    """`head` and `tail` are serialized Frames, which protobuf merges when they are joined.
 
-    Protobuf merges concatenated messages, so the two make one frame.
+    The head has all that is alike from call to call, so that a receiver can recognise it.
     """
 
-    __slots__ = ("body", "header", "nbytes", "parts", "tail")
+    __slots__ = ("ballast", "blocks", "body", "head", "inline", "nbytes", "parts", "tail")
 
-    def __init__(self, header: bytes, parts: Sequence[Part] = (), nbytes: int = 0) -> None:
-        self.header = header
+    def __init__(
+        self, head: bytes, inline: bytes = b"", parts: Sequence[Part] = (), nbytes: int = 0
+    ) -> None:
+        self.head = head
+        self.tail = b""
+        self.inline = inline
         self.parts = parts
         self.nbytes = nbytes  # Of all its tensors.
-        self.tail: pb.Frame | None = None
+        # A link turns `parts` into these when it stages the message.
         self.body: Body | None = None
+        self.blocks: Sequence[int] = ()
+        self.ballast = 0

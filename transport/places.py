@@ -16,10 +16,11 @@ def quote(key: object) -> str:
     return json.dumps(short, ensure_ascii=not short.isprintable())
 
 
-def add(error: Error, key: object) -> None:
-    vars(error).setdefault("_place", []).append(key)
+def add(error: Error, *keys: object) -> None:
+    """Record that the fault lies under these keys, outermost first."""
+    vars(error)["_place"] = keys + vars(error).get("_place", ())
 
 
 def name(error: Error, root: str) -> None:
-    keys = reversed(vars(error).pop("_place", []))
+    keys = vars(error).pop("_place", ())
     error.args = (f"{root}{''.join(f'[{quote(key)}]' for key in keys)}: {error}",)

@@ -23,10 +23,17 @@ def dtype_of(array: Array) -> DType:
     raise dtypes.cannot_convert(f"an array of {names} objects", "a tensor of all bytes or all str")
 
 
+def to_utf8(texts: list[str]) -> list[bytes]:
+    try:
+        return list(map(str.encode, texts))
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"the text is not valid Unicode: {error}") from None
+
+
 def pack(array: Array, dtype: DType) -> bytes:
     elements = array.reshape(-1).tolist()
     if dtype is dtypes.TEXT:
-        elements = list(map(str.encode, elements))
+        elements = to_utf8(elements)
     lengths = np.fromiter(map(len, elements), np.uint64, len(elements))
     return b"".join([lengths.data, *elements])
 

@@ -1,12 +1,12 @@
 """Frames as gRPC messages, for both ends of an RPC."""
 
+import struct
 from collections.abc import Iterator
-
-from google.protobuf.message import DecodeError
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError
+from ..head import Head, parse_frame, read_head
 from ..limits import MAX_HEADER, MiB
 from ..message import CHUNK, Message
 from .link import Link
@@ -20,26 +20,28 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.lookahead_bytes", 4 * MiB),
 ]
 
-# Protobuf would copy `body` twice more on each side. So we write that field first and by hand,
-# with its length padded to a fixed width, which every parser accepts.
-_BODY_TAG = pb.Frame.BODY_FIELD_NUMBER << 3 | 2
-
-
-def _body_prefix(size: int) -> bytes:
-    low = (size >> shift & 0x7F | 0x80 for shift in (0, 7, 14))
-    return bytes((_BODY_TAG, *low, size >> 21))
-
-
-def _split(data: bytes) -> tuple[memoryview, bytes | memoryview]:
-    """A message's body, and the rest of it."""
-    if len(data) > 5 and data[0] == _BODY_TAG:
-        size = data[1] & 0x7F | (data[2] & 0x7F) << 7 | (data[3] & 0x7F) << 14 | data[4] << 21
-        if data[4] < 0x80 and data[:5] == _body_prefix(size) and 5 + size <= len(data):
-            return memoryview(data)[5 : 5 + size], data[5 + size :]
-    return _NOTHING, data
-
-
+# Protobuf would copy `body` and `inline` twice more on each side. So we write those fields first
+# and by hand, with their lengths padded to a fixed width, which every parser accepts.
+_BODY, _INLINE = (n << 3 | 2 for n in (pb.Frame.BODY_FIELD_NUMBER, pb.Frame.INLINE_FIELD_NUMBER))
+_FIELD = struct.Struct("<BI")
+_CONTINUED = 0x808080
 _NOTHING = memoryview(b"")
+
+
+def _field(tag: int, size: int) -> bytes:
+    spread = size & 0x7F | size << 1 & 0x7F00 | size << 2 & 0x7F0000 | size << 3 & 0x7F000000
+    return _FIELD.pack(tag, spread | _CONTINUED)
+
+
+def _split(tag: int, data: memoryview) -> tuple[memoryview, memoryview]:
+    """The field with this tag, if `data` starts with it in our form, and the rest."""
+    if len(data) > _FIELD.size and data[0] == tag:
+        bits = _FIELD.unpack_from(data)[1]
+        size = bits & 0x7F | bits >> 1 & 0x3F80 | bits >> 2 & 0x1FC000 | bits >> 3 & 0xFE00000
+        end = _FIELD.size + size
+        if bits & 0x80808080 == _CONTINUED and end <= len(data):
+            return data[_FIELD.size : end], data[end:]
+    return _NOTHING, data
 
 
 class GrpcLink(Link):
@@ -55,35 +57,39 @@ class GrpcLink(Link):
     def split(self, message: Message) -> Iterator[bytes]:
         """The gRPC messages that carry `message`."""
         self.stage(message)
-        header, body = message.header, message.body
-        if message.tail is None or body is None:
+        inline, body = message.inline, message.body
+        header = b"".join(
+            (_field(_INLINE, len(inline)) if inline else b"", inline, message.head, message.tail)
+        )
+        if body is None:
             yield header
             return
-        header += message.tail.SerializeToString()
         limit = ONE_FRAME if body.remaining <= ONE_FRAME else CHUNK
         try:
             while body.remaining:
                 with body.lock:
                     views = body.peek(limit)
                     size = sum(map(len, views))
-                    data = b"".join([_body_prefix(size), *views, header])
+                    data = b"".join([_field(_BODY, size), *views, header])
                     body.consume(size)
                 header = b""
                 yield data
         finally:
             body.finish()
 
-    def recv(self, deadline: Deadline) -> pb.Frame:
-        frame = super().recv(deadline)
-        if not self._chunk and (body := frame.body):
-            self._chunk = memoryview(body)
-        return frame
-
-    def _read_header(self, deadline: Deadline) -> bytes | memoryview:
+    def recv(self, deadline: Deadline) -> Head:
+        if self._owed:
+            self._skip(deadline)
         if self._chunk:
             raise InvalidArgumentError("a frame has more bytes of body than its parts need")
-        self._chunk, header = _split(self._next_message(deadline))
-        return header
+        chunk, rest = _split(_BODY, memoryview(self._next_message(deadline)))
+        inline, rest = _split(_INLINE, rest)
+        head = read_head(bytes(rest))
+        self.tail = frame = head.frame
+        self._chunk = chunk or memoryview(frame.body)
+        self._inline = bytes(inline) or frame.inline
+        self._owed = head.nbytes
+        return head
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:
         done = 0
@@ -97,11 +103,8 @@ class GrpcLink(Link):
             done += count
 
     def _next_chunk(self, deadline: Deadline) -> memoryview:
-        chunk, rest = _split(self._next_message(deadline))
-        try:
-            frame = pb.Frame.FromString(rest)
-        except DecodeError:
-            raise InvalidArgumentError("the peer sent a chunk that does not parse") from None
+        chunk, rest = _split(_BODY, memoryview(self._next_message(deadline)))
+        frame = parse_frame(bytes(rest))
         if frame.WhichOneof("kind") or not (chunk := chunk or memoryview(frame.body)):
             raise InvalidArgumentError(f"the body of a frame is {self._owed} bytes short")
         return chunk

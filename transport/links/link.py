@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import ClassVar
-
-from google.protobuf.message import DecodeError
+from typing import Any, ClassVar
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
 from ..dtypes import Array
-from ..errors import InvalidArgumentError
-from ..limits import MAX_TENSORS
+from ..form import Form
+from ..head import Head
 from ..memory.block import Budget
 from ..memory.private import PRIVATE
 from ..message import Body, Message
@@ -19,7 +17,7 @@ from ..message import Body, Message
 class Link:
     """One thread may send while another receives. `abort` and `hung_up` are safe from any.
 
-    A frame is received in two steps, `recv` and `recv_parts`. Parts that are not claimed are
+    A frame is received in two steps, `recv` and `recv_value`. Parts that are not claimed are
     skipped by the next `recv`, so a message can be refused without losing the link.
     """
 
@@ -30,15 +28,15 @@ class Link:
     two_way = False
 
     def __init__(self) -> None:
-        self._unclaimed: deque[pb.Part] = deque()
-        self._owed = 0  # Bytes of the last frame that are still on the link.
+        # Of the last frame: what has the fields that vary from call to call, if it has any.
+        self.tail: pb.Frame | None = None
+        self._inline: bytes | memoryview = b""
+        self._blocks: deque[int] = deque()  # One for each unclaimed part, on the shm lane.
+        self._owed = 0  # Bytes that are still on the link.
 
     def stage(self, message: Message) -> None:
         """Decide where the parts go. Afterwards only `message.body` reads the sender's tensors."""
         if message.parts:
-            message.tail = tail = pb.Frame()
-            for part in message.parts:
-                tail.parts.add().size = part.size
             message.body, message.parts = Body(message.parts), ()
 
     def send(self, message: Message, deadline: Deadline) -> None:
@@ -49,50 +47,37 @@ class Link:
         """Wait for the start of a frame. Running out of time does the link no harm."""
         raise NotImplementedError
 
-    def recv(self, deadline: Deadline) -> pb.Frame:
-        if self._owed or self._unclaimed:
-            self.discard()
-            self._skip(deadline)
-        try:
-            frame = pb.Frame.FromString(self._read_header(deadline))
-        except DecodeError:
-            raise InvalidArgumentError("the peer sent a frame that does not parse") from None
-        self._owed = frame.ballast
-        if parts := frame.parts[:]:
-            self._unclaimed.extend(parts)
-            for part in parts:
-                if not part.block:
-                    self._owed += part.size
-        return frame
+    def recv(self, deadline: Deadline) -> Head:
+        raise NotImplementedError
 
-    def recv_parts(self, budget: Budget, deadline: Deadline) -> Sequence[Array]:
-        unclaimed = self._unclaimed
-        if not unclaimed:
-            return ()
-        sizes = [part.size for part in unclaimed]
-        if len(sizes) > MAX_TENSORS or not all(sizes):
-            raise InvalidArgumentError(f"a frame has an empty part, or over {MAX_TENSORS:,} parts")
+    def recv_value(self, head: Head, form: Form, budget: Budget, deadline: Deadline) -> Any:
+        plan = head.plan or head.make_plan()  # Every shape is checked before memory is taken.
+        parts: list[Any] = [self._inline]
+        if head.sizes:
+            self._claim(head.sizes, head.nbytes, parts, budget, deadline)
+        return plan.build(parts, form)
+
+    def _claim(
+        self, sizes: Sequence[int], total: int, parts: list[Any], budget: Budget, deadline: Deadline
+    ) -> None:
+        blocks = self._blocks
         budget.take(sizes)
-        total = sum(sizes)
-        blocks: list[Array] = []
         try:
-            while unclaimed:
-                part = unclaimed[0]
-                if part.block:
-                    blocks.append(self._adopt(part, total, budget))
+            for size in sizes:
+                if blocks and blocks[0]:
+                    parts.append(self._adopt(size, total, budget))
                 else:
-                    blocks.append(PRIVATE.allocate(part.size, total, budget))
-                    self._read_into(blocks[-1].data, deadline)
-                unclaimed.popleft()
+                    parts.append(PRIVATE.allocate(size, total, budget))
+                    self._read_into(parts[-1].data, deadline)
+                    if blocks:
+                        blocks.popleft()
         except BaseException:
-            budget.returned.extend(sizes[len(blocks) :])
-            blocks.clear()
+            budget.returned.extend(sizes[len(parts) - 1 :])
+            parts.clear()
             raise
-        return blocks
 
     def discard(self) -> None:
         """Give up the parts of the last frame that were not claimed."""
-        self._unclaimed.clear()
 
     def hung_up(self) -> bool:
         """Whether the peer has left, even behind frames that are still unread."""
@@ -106,10 +91,8 @@ class Link:
         """Abort, and release everything. No other thread may be using the link."""
         self.abort()
 
-    def _adopt(self, part: pb.Part, total: int, budget: Budget) -> Array:
-        raise InvalidArgumentError(f"a part names shared memory on the {self.lane} lane")
-
-    def _read_header(self, deadline: Deadline) -> bytes | memoryview:
+    def _adopt(self, size: int, total: int, budget: Budget) -> Array:
+        """Take the first of `_blocks`."""
         raise NotImplementedError
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:
@@ -117,6 +100,7 @@ class Link:
         raise NotImplementedError
 
     def _skip(self, deadline: Deadline) -> None:
+        self.discard()
         scrap = memoryview(bytearray(min(self._owed, 1 << 18)))
         while self._owed:
             self._read_into(scrap[: self._owed], deadline)

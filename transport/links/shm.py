@@ -1,11 +1,13 @@
 """The link of the shm lane: frames on a Unix socket, and their parts in shared memory."""
 
+import itertools
 import socket
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import NEVER, Deadline
 from ..dtypes import Array
-from ..errors import Error
+from ..errors import Error, InvalidArgumentError
+from ..head import Head
 from ..limits import KiB, MiB
 from ..memory.block import OFFSET_MASK, Budget
 from ..memory.copying import Copy, copy_all
@@ -34,77 +36,83 @@ class ShmLink(SocketLink):
         super().__init__(sock)
         self._session = session
         self._inbound = session.inbound
+        self._outbound = session.outbound
         self._taken = 0  # Shared bytes received since the last report.
-        self._in_a_row = 0  # Frames sent since the last one was received.
+        self._answering = True  # Nothing has been sent since the last frame came.
 
     def stage(self, message: Message) -> None:
         if not message.parts:
             return
-        message.tail = tail = pb.Frame()
-        take = self._session.outbound.take
+        take, total = self._outbound.take, message.nbytes
+        blocks: list[int] = []
         copies: list[Copy] = []
         streamed = []
         shared = 0
         try:
             for part in message.parts:
-                entry = tail.parts.add()
-                entry.size = part.size
-                if taken := take(part.size, message.nbytes):
-                    entry.block, buffer = taken
-                    copies += part.copies(buffer, taken[0] & OFFSET_MASK)
+                if taken := take(part.size, total):
+                    blocks.append(taken[0])
+                    copies += part.copies(taken[1], taken[0] & OFFSET_MASK)
                     shared += part.size
                 else:
+                    blocks.append(0)
                     streamed.append(part)
             copy_all(copies, shared)
         except BaseException:
-            self._take_back(tail)
+            self._outbound.give_back(blocks)
             raise
-        if self._in_a_row:
-            tail.ballast = min(shared // _BALLAST_RATIO, len(_BALLAST))
-        message.body, message.parts = Body(streamed) if streamed else None, ()
+        if not self._answering:
+            message.ballast = min(shared // _BALLAST_RATIO, len(_BALLAST))
+        message.blocks, message.parts = blocks, ()
+        if streamed:
+            message.body = Body(streamed)
 
     def send(self, message: Message, deadline: Deadline) -> None:
-        super().send(message, deadline)
-        self._in_a_row += 1
-        if message.tail is not None and (ballast := message.tail.ballast):
-            self._write(_BALLAST[:ballast], deadline)
-
-    def _send_header(self, message: Message, deadline: Deadline) -> None:
-        inbound, tail = self._inbound, message.tail
-        if inbound.released or inbound.reports:
-            if tail is None:
-                message.tail = tail = pb.Frame()
-            tail.freed.extend(inbound.collect())
+        SocketLink.send(self, message, deadline)
+        self._answering = False
         self._taken = 0
+        if message.ballast:
+            self._write(_BALLAST[: message.ballast], deadline)
+
+    def _send_header(self, message: Message, tail: bytes, deadline: Deadline) -> None:
+        inbound = self._inbound
+        freed = inbound.collect() if inbound.released or inbound.reports else ()
+        if freed or message.blocks:
+            frame = pb.Frame(blocks=message.blocks, freed=freed, ballast=message.ballast)
+            tail += frame.SerializeToString()
         try:
-            super()._send_header(message, deadline)
+            SocketLink._send_header(self, message, tail, deadline)
         except Error:
-            if tail is not None:
-                self._take_back(tail)
+            self._outbound.give_back(message.blocks)
+            inbound.restore(freed)
             raise
 
-    def _take_back(self, tail: pb.Frame) -> None:
-        self._session.outbound.give_back(part.block for part in tail.parts)
-        self._inbound.restore(tail.freed[:])
-
-    def recv(self, deadline: Deadline) -> pb.Frame:
+    def recv(self, deadline: Deadline) -> Head:
         if self._taken > _REPORT_AFTER:
             self._taken = 0
             self._inbound.flush()
-        frame = super().recv(deadline)
-        self._in_a_row = 0
-        if freed := frame.freed[:]:
-            self._session.outbound.give_back(freed)
-        return frame
+        head = SocketLink.recv(self, deadline)
+        self._answering = True
+        return head
 
-    def _adopt(self, part: pb.Part, total: int, budget: Budget) -> Array:
-        block, size = part.block, part.size
+    def _read_tail(self, head: Head, tail: pb.Frame) -> None:
+        self._owed += tail.ballast
+        if freed := tail.freed[:]:
+            self._outbound.give_back(freed)
+        if blocks := tail.blocks[:]:
+            if len(blocks) != len(head.sizes):
+                raise InvalidArgumentError("a frame must name one block for each of its parts")
+            self._blocks.extend(blocks)
+            self._owed -= sum(itertools.compress(head.sizes, blocks))
+
+    def _adopt(self, size: int, total: int, budget: Budget) -> Array:
+        block, same_user = self._blocks[0], self._session.same_user
         self._learn_of(block)
+        shared = self._inbound.adopt(block, size, budget if same_user else None)
+        self._blocks.popleft()
         self._taken += size
-        if self._session.same_user:
-            return self._inbound.adopt(block, size, budget)
-        shared = self._inbound.adopt(block, size, None)
-        part.block = 0  # Adopted: it must not be refused as well, if the copy fails.
+        if same_user:
+            return shared
         copy = PRIVATE.allocate(size, total, budget)
         copy_all([(copy, shared)], size)
         return copy
@@ -114,8 +122,8 @@ class ShmLink(SocketLink):
             self._session.read_notices()  # Its segment was announced before the frame was sent.
 
     def discard(self) -> None:
-        while self._unclaimed:
-            if block := self._unclaimed.popleft().block:
+        while self._blocks:
+            if block := self._blocks.popleft():
                 self._learn_of(block)
                 self._inbound.refuse(block)
 

@@ -1,17 +1,20 @@
-"""Frames on a stream socket: a little-endian uint32 length, the header, then the body."""
+"""Frames on a stream socket: three little-endian uint32 lengths, head, tail, inline, body."""
 
 import select
 import socket
 import struct
 
+from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
-from ..errors import ResourceExhaustedError, UnavailableError
+from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from ..head import Head, parse_frame, read_head
 from ..limits import MAX_HEADER, MiB, format_size
 from ..message import Body, Message
 from .link import Link
 from .waiting import Waiter
 
-_LENGTH = struct.Struct("<I")
+_LENGTHS = struct.Struct("<III")
+_PREFIX = _LENGTHS.size
 _READ_AHEAD = 1 << 16
 _SEND_AT_ONCE = 4 * MiB
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -34,20 +37,18 @@ class SocketLink(Link):
     def send(self, message: Message, deadline: Deadline) -> None:
         if message.parts:
             self.stage(message)
-        body = message.body
         try:
-            self._send_header(message, deadline)
-            if body is not None:
-                self._send_body(body, deadline)
+            self._send_header(message, message.tail, deadline)
+            if message.body is not None:
+                self._send_body(message.body, deadline)
         finally:
-            if body is not None:
-                body.finish()
+            if message.body is not None:
+                message.body.finish()
 
-    def _send_header(self, message: Message, deadline: Deadline) -> None:
-        header = message.header
-        if message.tail is not None:
-            header += message.tail.SerializeToString()
-        self._write(_LENGTH.pack(len(header)) + header, deadline)
+    def _send_header(self, message: Message, tail: bytes, deadline: Deadline) -> None:
+        head, inline = message.head, message.inline
+        lengths = _LENGTHS.pack(len(head), len(tail), len(inline))
+        self._write(b"".join((lengths, head, tail, inline)), deadline)
 
     def _write(self, data: bytes | memoryview, deadline: Deadline) -> None:
         while True:
@@ -75,25 +76,41 @@ class SocketLink(Link):
 
     def wait(self, deadline: Deadline) -> None:
         if self._owed:
-            self.discard()
             self._skip(deadline)
         if not self._buffer:
             self._buffer = self._read(_READ_AHEAD, deadline, False)
 
-    def _read_header(self, deadline: Deadline) -> bytes:
+    def recv(self, deadline: Deadline) -> Head:
+        if self._owed or self._blocks:
+            self._skip(deadline)
         data = self._buffer
-        while len(data) < 4:
+        while len(data) < _PREFIX:
             self._buffer = data = data + self._read(_READ_AHEAD, deadline, bool(data))
-        end = 4 + _LENGTH.unpack_from(data)[0]
+        head_size, tail_size, inline_size = _LENGTHS.unpack_from(data)
+        tail_at = _PREFIX + head_size
+        inline_at = tail_at + tail_size
+        end = inline_at + inline_size
         if len(data) < end:
             data = self._read_long_header(end, deadline)
         self._buffer = data[end:]
-        return data[4:end]
+        self._inline = data[inline_at:end]
+        head = read_head(data[_PREFIX:tail_at])
+        self._owed = head.nbytes
+        if tail_size:
+            self.tail = tail = parse_frame(data[tail_at:inline_at])
+            self._read_tail(head, tail)
+        else:
+            self.tail = None
+        return head
+
+    def _read_tail(self, head: Head, tail: pb.Frame) -> None:
+        if tail.blocks:
+            raise InvalidArgumentError(f"a frame names shared memory on the {self.lane} lane")
 
     def _read_long_header(self, end: int, deadline: Deadline) -> bytes:
-        if end - 4 > MAX_HEADER:
+        if end > MAX_HEADER:
             raise ResourceExhaustedError(
-                f"a header of {format_size(end - 4)} is over the limit of {format_size(MAX_HEADER)}"
+                f"a header of {format_size(end)} is over the limit of {format_size(MAX_HEADER)}"
             )
         pieces, have = [self._buffer], len(self._buffer)
         try:

@@ -50,10 +50,10 @@ class Waiter:
         elif CORES > 1 and lock.acquire(False):
             try:
                 give_up = monotonic() + _SPIN
-                while not poll(0):
+                while not (poll(0) or poll(0) or poll(0) or poll(0)):
                     if monotonic() > give_up:
                         break
-                    os.sched_yield()
+                    os.sched_yield()  # The peer may be waiting for this very core.
                 else:
                     self._backoff = 0
                     return

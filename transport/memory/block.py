@@ -2,6 +2,7 @@
 
 import mmap
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Budget:
         self.returned: deque[int] = deque()  # Finalizers append here.
         self._held = 0
 
-    def take(self, sizes: list[int]) -> None:
+    def take(self, sizes: Sequence[int]) -> None:
         size = sum(map(whole_pages, sizes))
         with forks.LOCK:
             while self.returned:

@@ -1,5 +1,7 @@
 """The shared segments that one peer writes and this process builds tensors on."""
 
+from collections.abc import Iterable
+
 from .. import forks
 from ..errors import InvalidArgumentError, ResourceExhaustedError
 from ..workers import WORKERS
@@ -104,7 +106,7 @@ class Inbound(Home):
             del self.reports[:_REPORTS_AT_ONCE]
         return reports
 
-    def restore(self, reports: list[int]) -> None:
+    def restore(self, reports: Iterable[int]) -> None:
         with forks.LOCK:
             self.reports += reports
         self.enlist()
