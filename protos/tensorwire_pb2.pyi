@@ -200,26 +200,20 @@ class Part(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("request", "item", "response", "parts", "blocks", "freed", "ballast", "inline", "body")
+    __slots__ = ("request", "item", "response", "parts", "inline", "body")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ITEM_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
-    BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    FREED_FIELD_NUMBER: _ClassVar[int]
-    BALLAST_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     request: Request
     item: Item
     response: Response
     parts: _containers.RepeatedCompositeFieldContainer[Part]
-    blocks: _containers.RepeatedScalarFieldContainer[int]
-    freed: _containers.RepeatedScalarFieldContainer[int]
-    ballast: int
     inline: bytes
     body: bytes
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., blocks: _Optional[_Iterable[int]] = ..., freed: _Optional[_Iterable[int]] = ..., ballast: _Optional[int] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("protocol",)

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +30,13 @@ class Part:
         self.size = size
         self.pieces = pieces
 
-    def copies(self, buffer: object, start: int) -> list[tuple[Array, Array]]:
+    def copies(self, buffer: Any, start: int) -> list[tuple[Array, Array]]:
         """The copies, as (target, source), that lay this part out in `buffer`."""
-        return [
-            (np.ndarray(array.shape, native(array), buffer, start + offset), array)  # type: ignore[call-overload]
-            for offset, array in self.pieces
-        ]
+        copies = []
+        for offset, array in self.pieces:
+            dtype = array.dtype if array.dtype.isnative else native(array)
+            copies.append((np.ndarray(array.shape, dtype, buffer, start + offset), array))
+        return copies
 
     def chunks(self) -> Iterator[memoryview]:
         """The part's bytes in order. No more than a chunk at a time is copied to get them."""

@@ -20,6 +20,10 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.lookahead_bytes", 4 * MiB),
 ]
 
+# grpcio copies each message through malloc. glibc maps or trims such sizes anew every time, and
+# pays for the page faults, until it has once freed a larger block. This one is never touched.
+bytes(8 * MiB)
+
 # Protobuf would copy `body` and `inline` twice more on each side. So we write those fields first
 # and by hand, with their lengths padded to a fixed width, which every parser accepts.
 _BODY, _INLINE = (n << 3 | 2 for n in (pb.Frame.BODY_FIELD_NUMBER, pb.Frame.INLINE_FIELD_NUMBER))

@@ -9,7 +9,7 @@ from ..deadline import Deadline
 from ..dtypes import Array
 from ..form import Form
 from ..head import Head
-from ..memory.block import Budget
+from ..memory.block import Budget, whole_pages
 from ..memory.private import PRIVATE
 from ..message import Body, Message
 
@@ -72,7 +72,7 @@ class Link:
                     if blocks:
                         blocks.popleft()
         except BaseException:
-            budget.returned.extend(sizes[len(parts) - 1 :])
+            budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
             raise
 

@@ -1,9 +1,9 @@
 """The link of the shm lane: frames on a Unix socket, and their parts in shared memory."""
 
-import itertools
 import socket
+from array import array
+from itertools import compress
 
-from ...protos import tensorwire_pb2 as pb
 from ..deadline import NEVER, Deadline
 from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
@@ -27,6 +27,10 @@ class ShmLink(SocketLink):
     """Once a header is written whole, its blocks and reports are the receiver's to deal with.
 
     That holds even if the receiver has lost interest: `close` reads what is left.
+
+    A frame's notes are uint64s: its ballast, a block or 0 for each part, then blocks reported
+    free. Ballast is bytes to skip after the body. It stands in for shared bytes in the socket's
+    buffer, so that a stream's back-pressure counts those too.
     """
 
     lane = "shm"
@@ -74,14 +78,13 @@ class ShmLink(SocketLink):
         if message.ballast:
             self._write(_BALLAST[: message.ballast], deadline)
 
-    def _send_header(self, message: Message, tail: bytes, deadline: Deadline) -> None:
+    def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
         inbound = self._inbound
         freed = inbound.collect() if inbound.released or inbound.reports else ()
         if freed or message.blocks:
-            frame = pb.Frame(blocks=message.blocks, freed=freed, ballast=message.ballast)
-            tail += frame.SerializeToString()
+            notes = array("Q", (message.ballast, *message.blocks, *freed)).tobytes()
         try:
-            SocketLink._send_header(self, message, tail, deadline)
+            SocketLink._send_header(self, message, deadline, notes)
         except Error:
             self._outbound.give_back(message.blocks)
             inbound.restore(freed)
@@ -95,15 +98,16 @@ class ShmLink(SocketLink):
         self._answering = True
         return head
 
-    def _read_tail(self, head: Head, tail: pb.Frame) -> None:
-        self._owed += tail.ballast
-        if freed := tail.freed[:]:
-            self._outbound.give_back(freed)
-        if blocks := tail.blocks[:]:
-            if len(blocks) != len(head.sizes):
-                raise InvalidArgumentError("a frame must name one block for each of its parts")
-            self._blocks.extend(blocks)
-            self._owed -= sum(itertools.compress(head.sizes, blocks))
+    def _read_notes(self, head: Head, notes: bytes) -> None:
+        end = 1 + len(head.sizes)
+        if len(notes) % 8 or len(notes) < 8 * end:
+            raise InvalidArgumentError("a frame must name one block for each of its parts")
+        words = array("Q", notes)
+        blocks = words[1:end]
+        self._blocks.extend(blocks)
+        self._owed += words[0] - sum(compress(head.sizes, blocks))
+        if len(words) > end:
+            self._outbound.give_back(words[end:])
 
     def _adopt(self, size: int, total: int, budget: Budget) -> Array:
         block, same_user = self._blocks[0], self._session.same_user

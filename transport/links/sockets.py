@@ -1,10 +1,12 @@
-"""Frames on a stream socket: three little-endian uint32 lengths, head, tail, inline, body."""
+"""Frames on a stream socket: four uint32 lengths, then head, tail, notes, inline and body.
+
+Notes are a lane's own business.
+"""
 
 import select
 import socket
 import struct
 
-from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from ..head import Head, parse_frame, read_head
@@ -13,7 +15,7 @@ from ..message import Body, Message
 from .link import Link
 from .waiting import Waiter
 
-_LENGTHS = struct.Struct("<III")
+_LENGTHS = struct.Struct("<IIII")
 _PREFIX = _LENGTHS.size
 _READ_AHEAD = 1 << 16
 _SEND_AT_ONCE = 4 * MiB
@@ -38,17 +40,17 @@ class SocketLink(Link):
         if message.parts:
             self.stage(message)
         try:
-            self._send_header(message, message.tail, deadline)
+            self._send_header(message, deadline)
             if message.body is not None:
                 self._send_body(message.body, deadline)
         finally:
             if message.body is not None:
                 message.body.finish()
 
-    def _send_header(self, message: Message, tail: bytes, deadline: Deadline) -> None:
-        head, inline = message.head, message.inline
-        lengths = _LENGTHS.pack(len(head), len(tail), len(inline))
-        self._write(b"".join((lengths, head, tail, inline)), deadline)
+    def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
+        head, tail, inline = message.head, message.tail, message.inline
+        lengths = _LENGTHS.pack(len(head), len(tail), len(notes), len(inline))
+        self._write(b"".join((lengths, head, tail, notes, inline)), deadline)
 
     def _write(self, data: bytes | memoryview, deadline: Deadline) -> None:
         while True:
@@ -86,9 +88,10 @@ class SocketLink(Link):
         data = self._buffer
         while len(data) < _PREFIX:
             self._buffer = data = data + self._read(_READ_AHEAD, deadline, bool(data))
-        head_size, tail_size, inline_size = _LENGTHS.unpack_from(data)
+        head_size, tail_size, notes_size, inline_size = _LENGTHS.unpack_from(data)
         tail_at = _PREFIX + head_size
-        inline_at = tail_at + tail_size
+        notes_at = tail_at + tail_size
+        inline_at = notes_at + notes_size
         end = inline_at + inline_size
         if len(data) < end:
             data = self._read_long_header(end, deadline)
@@ -96,16 +99,13 @@ class SocketLink(Link):
         self._inline = data[inline_at:end]
         head = read_head(data[_PREFIX:tail_at])
         self._owed = head.nbytes
-        if tail_size:
-            self.tail = tail = parse_frame(data[tail_at:inline_at])
-            self._read_tail(head, tail)
-        else:
-            self.tail = None
+        if notes_size:
+            self._read_notes(head, data[notes_at:inline_at])
+        self.tail = parse_frame(data[tail_at:notes_at]) if tail_size else None
         return head
 
-    def _read_tail(self, head: Head, tail: pb.Frame) -> None:
-        if tail.blocks:
-            raise InvalidArgumentError(f"a frame names shared memory on the {self.lane} lane")
+    def _read_notes(self, head: Head, notes: bytes) -> None:
+        raise InvalidArgumentError(f"a frame names shared memory on the {self.lane} lane")
 
     def _read_long_header(self, end: int, deadline: Deadline) -> bytes:
         if end > MAX_HEADER:

@@ -10,7 +10,7 @@ from .. import forks
 from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
-from .block import ABANDONED, OFFSET_MASK, SEGMENT_SHIFT, Home, whole_pages
+from .block import ABANDONED, OFFSET_MASK, PAGE, SEGMENT_SHIFT, Home
 from .ranges import Ranges
 
 _MIN_SEGMENT = 64 * MiB
@@ -57,13 +57,13 @@ class Arena(Home):
 
     def take(self, size: int, expected: int) -> tuple[int, Any] | None:
         """A block's id and its segment's buffer. `expected` is the size of the whole message."""
-        size = whole_pages(size)
+        size += -size % PAGE
         if not self.enlisted:
             STEWARD.start()
             self.enlist()
         with forks.LOCK:
-            if self.released:
-                self._reap()
+            while self.released:
+                self._give(self.released.popleft())
             if self.outstanding + size > self._limit:
                 return None
             segment = self._current
@@ -103,10 +103,6 @@ class Arena(Home):
                 return self._current
         return None
 
-    def _reap(self) -> None:
-        while self.released:
-            self._give(self.released.popleft())
-
     def _give(self, report: int) -> None:
         block = report & ~ABANDONED
         size = self._sizes.pop(block, 0)
@@ -140,7 +136,8 @@ class Arena(Home):
 
     def _trim_outgrown(self) -> None:
         with forks.LOCK:
-            self._reap()
+            while self.released:
+                self._give(self.released.popleft())
             for segment in list(self._segments.values()):
                 if segment is not self._current:
                     self._trim(segment, 0)

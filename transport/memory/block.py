@@ -35,10 +35,12 @@ class Budget:
         self._held = 0
 
     def take(self, sizes: Sequence[int]) -> None:
-        size = sum(map(whole_pages, sizes))
+        size = 0
+        for part in sizes:
+            size += part + -part % PAGE
         with forks.LOCK:
             while self.returned:
-                self._held -= whole_pages(self.returned.popleft())
+                self._held -= self.returned.popleft()
             if self._held + size > self.limit:
                 raise ResourceExhaustedError(
                     f"no room for {format_size(size)}: the receiver holds "
@@ -70,7 +72,7 @@ class Block(np.ndarray[Any, np.dtype[np.uint8]]):
         except AttributeError:  # A slice of a block.
             return
         if budget is not None:
-            budget.returned.append(self.size)
+            budget.returned.append(self.size + -self.size % PAGE)
         home.released.append(block)
         if not home.enlisted:
             home.enlist()

@@ -18,11 +18,11 @@ Copy = tuple[Array, Array]
 
 def copy_all(copies: list[Copy], total: int) -> None:
     """Do each (target, source) copy. No thread touches any of them after this ends."""
-    threads = min(_THREADS, total // _SHARE)
-    if threads < 2:
+    if total < 2 * _SHARE or _THREADS < 2:
         for target, source in copies:
             target[...] = source
         return
+    threads = min(_THREADS, total // _SHARE)
     # Helpers take the large end, where they seldom need the GIL, and the caller the small one.
     pieces = [piece for copy in copies for piece in _divide(copy, total // threads)]
     jobs = deque(sorted(pieces, key=lambda copy: copy[0].nbytes))

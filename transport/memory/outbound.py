@@ -35,9 +35,7 @@ class Outbound(Arena):
         self._notices.send(dropped=number)
 
     def give_back(self, reports: Iterable[int]) -> None:
-        with forks.LOCK:
-            for report in reports:
-                self._give(report)
+        self.released.extend(reports)
         if not self.enlisted:
             self.enlist()
 
@@ -49,5 +47,6 @@ class Outbound(Arena):
     def _forget(self) -> None:
         self._limit = self.outstanding = 0
         self._current = None
+        self.released.clear()
         self._sizes.clear()
         self._segments.clear()
