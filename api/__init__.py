@@ -1,40 +1,23 @@
 """Move tensors between processes: gRPC anywhere, and shared memory by itself on one host."""
 
-from .client.client import Client, connect
-from .server.context import Context
-from .server.server import Server
-from .transport.device import Device
-from .transport.errors import (
-    CancelledError,
-    DeadlineExceededError,
-    Error,
-    InvalidArgumentError,
-    NotFoundError,
-    RemoteError,
-    ResourceExhaustedError,
-    UnauthenticatedError,
-    UnavailableError,
-    UnsupportedError,
-)
-from .transport.tensor import Tensor
+import importlib
+from typing import TYPE_CHECKING
+
 from .transport.version import VERSION
 
 __version__ = VERSION
-__all__ = [
-    "CancelledError",
-    "Client",
-    "Context",
-    "DeadlineExceededError",
-    "Device",
-    "Error",
-    "InvalidArgumentError",
-    "NotFoundError",
-    "RemoteError",
-    "ResourceExhaustedError",
-    "Server",
-    "Tensor",
-    "UnauthenticatedError",
-    "UnavailableError",
-    "UnsupportedError",
-    "connect",
-]
+
+if TYPE_CHECKING:
+    from ._names import *  # noqa: F403
+else:
+    # The names load on first use, so that `tensorwire --help` imports neither grpc nor NumPy.
+    def __getattr__(name: str) -> object:
+        if not name.startswith("_") or name == "__all__":
+            names = importlib.import_module("._names", __name__)
+            globals().update({key: getattr(names, key) for key in ("__all__", *names.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,6 +1,7 @@
 """The one table of element types: their names on the wire, in NumPy, in DLPack and in Triton."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +78,7 @@ def cannot_convert(source: object, target: str) -> UnsupportedError:
     return UnsupportedError(f"cannot convert {source} to {target}")
 
 
-@functools.cache
+@functools.lru_cache(256, typed=True)
 def numeric(spelling: Any) -> DType:
     """The row for a type of fixed width, given by name or as any framework's dtype."""
     name = str(spelling).removeprefix("torch.")
@@ -89,4 +90,14 @@ def numeric(spelling: Any) -> DType:
     dtype = BY_NAME.get(name)
     if dtype is None or not dtype.itemsize:
         raise cannot_convert(spelling, "a numeric tensorwire dtype")
+    return dtype
+
+
+def parse(spelling: Any) -> DType:
+    """The type that a caller asks for."""
+    if not isinstance(spelling, Hashable):
+        raise cannot_convert(spelling, "a numeric tensorwire dtype")
+    dtype = numeric(spelling)
+    if str(spelling).startswith(">"):
+        raise cannot_convert(spelling, f"{dtype.name} without changing its byte order")
     return dtype

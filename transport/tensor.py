@@ -18,7 +18,8 @@ class Tensor:
     __slots__ = ("__weakref__", "_view", "name")
 
     def __init__(self, source: Any, name: str | None = None) -> None:
-        self._view = view_of(source)
+        view = view_of(source)
+        self._view = View(view.array.view(), view.dtype, view.device)  # Arrays can be reshaped.
         self.name: str | None = source.name if name is None and isinstance(source, Tensor) else name
 
     @classmethod
@@ -35,7 +36,7 @@ class Tensor:
             raise InvalidArgumentError(f"{ptr!r} is not an address")
         place = Device(Device(device).dlpack)
         memory = dlpack.Memory(
-            ptr, parse_shape(shape), None, dtypes.numeric(dtype), place, False, owner
+            ptr, parse_shape(shape), None, dtypes.parse(dtype), place, False, owner
         )
         return cls(View.of(memory))
 
@@ -89,7 +90,7 @@ class Tensor:
 
     def view(self, dtype: Any) -> "Tensor":
         """The same bytes as another type. A different width rescales the last dimension."""
-        source, target = self._view, dtypes.numeric(dtype)
+        source, target = self._view, dtypes.parse(dtype)
         try:
             array = source.array.view(target.numpy)
         except (TypeError, ValueError) as error:
@@ -124,6 +125,9 @@ class Tensor:
             if copy is False or not self.is_cpu:
                 raise BufferError("a reversed tensor cannot be exported without a copy")
             array = array.copy()
+        elif max_version is None and not array.flags.writeable and array.dtype.isnative:
+            # The old capsule has no read-only flag. JAX asks for no other, and never writes.
+            array = view.unlocked()
         return dlpack.export(array, view.dtype, view.device, max_version)
 
     def __repr__(self) -> str:

@@ -34,6 +34,12 @@ class View:
         raw = np.asarray(_Foreign(memory))
         return cls(raw.view(memory.dtype.numpy), memory.dtype, memory.device)
 
+    def unlocked(self) -> Array:
+        """The array, without its read-only flag."""
+        array = self.array
+        memory = address(array), array.shape, array.strides, self.dtype, self.device
+        return View.of(Memory(*memory, readonly=False, owner=array)).array
+
 
 class _Foreign:
     """Shows NumPy memory that something else owns, and keeps that owner alive."""

@@ -1,0 +1,1 @@
+"""The methods that test servers run. Each module has a `register(server)`."""

@@ -1,0 +1,19 @@
+"""python -m tests.apps APP ADDRESS SETTINGS: prints its address, and serves until stdin ends."""
+
+import gc
+import importlib
+import json
+import sys
+import threading
+
+import tensorwire as tw
+
+app, address, settings = sys.argv[1:]
+module = importlib.import_module(f".{app}", __package__)
+server = tw.Server(address, **json.loads(settings))
+module.register(server)
+gc.disable()  # Memory must come back without it.
+server.start()
+print(server.address, flush=True)
+threading.Thread(target=lambda: (sys.stdin.readline(), server.stop()), daemon=True).start()
+server.serve()

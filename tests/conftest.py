@@ -1,0 +1,46 @@
+import gc
+
+import pytest
+import tensorwire as tw
+from hypothesis import HealthCheck, settings
+from tensorwire.client.lanes import LANES
+
+pytest.register_assert_rewrite("tests.harness")
+
+from .harness import ServerProcess  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=100,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=LANES)
+def lane(request):
+    """A new lane joins every test that takes this, by being in LANES."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def server():
+    with ServerProcess() as process:
+        yield process
+
+
+@pytest.fixture
+def client(server, lane):
+    with tw.connect(server.address, lane=lane) as client:
+        yield client
+
+
+@pytest.fixture
+def no_gc():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,0 +1,199 @@
+"""Promise 1: a value arrives bit for bit, or an error names the cause and the place."""
+
+import collections
+import enum
+import types
+import zlib
+
+import numpy as np
+import pytest
+import tensorwire as tw
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorwire.transport import dtypes, limits
+
+from .harness import GiB, KiB, MiB, assert_same, echo, random_bytes, served
+
+NUMERIC = [dtype for dtype in dtypes.TABLE if dtype.itemsize]
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(st.sampled_from(NUMERIC))
+    shape = draw(st.lists(st.integers(0, 5), max_size=3))
+    shape += draw(st.sampled_from([[], [], [700], [9000]]))
+    data = random_bytes(int(np.prod(shape)) * dtype.itemsize, draw(st.integers(0, 99)))
+    array = (data & 1 if dtype.name == "bool" else data).view(dtype.numpy).reshape(shape)
+    steps = [slice(None, None, draw(st.sampled_from([1, 1, -1, 2]))) for _ in shape]
+    return array[(*steps, ...)].transpose(draw(st.permutations(range(len(shape)))))
+
+
+def object_arrays(elements):
+    return st.lists(elements, max_size=4).map(lambda items: np.array(items, object))
+
+
+VALUES = st.recursive(
+    st.one_of(
+        st.none(),
+        st.booleans(),
+        st.integers(),
+        st.floats(),
+        st.text(),
+        st.binary(),
+        st.text(max_size=3).map(lambda text: text * 20_000),
+        st.binary(max_size=3).map(lambda data: data * 300),
+        object_arrays(st.text()),
+        object_arrays(st.binary()),
+        arrays(),
+    ),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=5),
+        st.lists(inner, max_size=5).map(tuple),
+        st.dictionaries(st.text() | st.integers(-(2**63), 2**63 - 1), inner, max_size=5),
+    ),
+    max_leaves=15,
+)
+
+
+@given(value=VALUES)
+def test_any_value_comes_back_the_same(client, value):
+    assert_same(echo(client, value), value)
+
+
+def test_values_that_compare_equal_are_not_taken_for_each_other(client):
+    nan = np.uint64(0x7FF8_0000_0000_0123).view(np.float64).item()
+    for value in (1, True, 1.0, 0.0, -0.0, nan, -1, -2, "a", b"a", [1], (1,), {1: 1}, {"1": 1}):
+        assert_same(echo(client, value), value)
+    with pytest.raises(tw.InvalidArgumentError, match="not a bool"):
+        echo(client, {True: 1})
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 5), (1, 1, 7), (1,) * limits.MAX_RANK])
+def test_shape_and_dtype_are_kept(client, shape):
+    for dtype in NUMERIC:
+        array = np.ones(shape, dtype.numpy)
+        assert_same(echo(client, array), array)
+
+
+def test_every_bit_pattern_of_the_narrow_floats_is_kept(client):
+    for dtype in NUMERIC:
+        if "float" in dtype.name and dtype.itemsize <= 2:
+            array = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype.numpy)
+            assert_same(echo(client, [array, array[::-1]]), [array, array[::-1]])
+
+
+@pytest.mark.parametrize("scale", [1, 40_000, 300_000])
+def test_any_layout_is_equal_by_index(client, scale):
+    base = np.arange(24 * scale, dtype=np.int32).reshape(1, 2, 4, 3 * scale)
+    views = [
+        base.transpose(3, 1, 0, 2),
+        base[:, ::-1, ::2, ::-1],
+        np.asfortranarray(base),
+        np.broadcast_to(base, (2, *base.shape)),
+        np.frombuffer(b"." + base.tobytes(), np.int32, offset=1),
+    ]
+    assert_same(echo(client, views), views)
+
+
+@pytest.mark.parametrize("repeats", [1, 5000, 1_000_000])
+def test_big_endian_arrives_as_the_same_numbers(client, repeats):
+    array = np.array([1, 256] * repeats, ">u4")
+    assert_same(echo(client, [array, array]), [array.astype(np.uint32)] * 2)
+
+
+def test_text_and_bytes_are_unchanged(client):
+    text = np.array([["", "crème"], ["漢字", "🙂\0"]], object)
+    blob = random_bytes(5 * MiB).tobytes()
+    value = [text, np.array([blob, b"", b"\xff\0"], object), blob, "é" * (3 * MiB)]
+    assert_same(echo(client, value), value)
+    for array in (np.array([["a", "é"]]), np.array([b"a", b"\xff"]), np.array(["a"], "T")):
+        assert_same(echo(client, array), array.astype(object))
+
+
+def test_subclasses_arrive_as_their_plain_type(client):
+    point = collections.namedtuple("Point", "x y")(1, 2)
+    level, colour = enum.IntEnum("Level", "LOW").LOW, enum.Enum("C", {"R": "red"}, type=str).R
+    sent = [point, collections.OrderedDict(b=1, a=2), types.MappingProxyType({level: colour})]
+    assert_same(echo(client, sent), [(1, 2), {"b": 1, "a": 2}, {1: "red"}])
+    scalars = [np.float64(1.5), np.int8(-3), np.True_]
+    assert_same(echo(client, [*scalars, np.str_("a")]), [*scalars, "a"])
+
+
+def test_any_name_can_be_an_input(client):
+    inputs = {"observation/image": 1, "": 2, "self": 3, "function": 4, "größe": 5}
+    assert_same(client.call("anything", inputs), inputs)
+
+
+def test_many_small_tensors_arrive(client):
+    value = [np.full(index % 1500, index, np.int32) for index in range(12_000)]
+    assert_same(echo(client, value), value)
+
+
+def test_sizes_at_each_threshold_arrive(client):
+    for edge in (24 * KiB, 64 * KiB, MiB, 3 * MiB, 4 * MiB):
+        for size in (edge - 1, edge, edge + 1):
+            assert_same(echo(client, random_bytes(size)), random_bytes(size))
+
+
+def test_over_4_gib_needs_no_setting(lane):
+    """One size past both the 2 GiB of protobuf and the 4 GiB of a 32-bit length."""
+    array = np.zeros(4 * GiB + 1, np.uint8)  # Untouched pages cost nothing.
+    array[:: 64 * MiB] = np.arange(1, 66)
+    with served(lane) as (_, client):
+        assert client.call("checksum", {"value": array}) == zlib.crc32(array)
+
+
+def test_a_result_over_2_gib_needs_no_setting(lane):
+    with served(lane) as (_, client):
+        result = client.call("full", {"size": 2 * GiB + 1, "fill": 7})
+    assert (result.shape, result.min(), result.max()) == ((2 * GiB + 1,), 7, 7)
+
+
+def nested(depth):
+    value = 0
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+def cycle():
+    value = []
+    value.append(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "message"),
+    [
+        ({"obs": [0, 1, {2}]}, tw.InvalidArgumentError, r'\["obs"\]\[2\]: cannot send a set'),
+        (np.array([object()]), tw.UnsupportedError, ": cannot convert an array of object"),
+        (np.array(["a", b"b"], object), tw.UnsupportedError, ": cannot convert .* bytes, str"),
+        (np.zeros(1, "M8[s]"), tw.UnsupportedError, r": cannot convert datetime64\[s\] to"),
+        (np.zeros(1, np.longdouble), tw.UnsupportedError, ": cannot convert float128 to"),
+        (np.zeros(1, "i4,f4"), tw.UnsupportedError, ": cannot convert"),
+        (np.ma.array([1], mask=True), tw.UnsupportedError, ": cannot convert a masked array"),
+        ({1.5: 0}, tw.InvalidArgumentError, ": a key must be a str or an int, not a float"),
+        ({2**64: 0}, tw.InvalidArgumentError, r"\[18446744073709551616\]: an int key must fit"),
+        (["\ud800"], tw.InvalidArgumentError, r"\[0\]: the text is not valid Unicode"),
+        (["\ud800" * 999], tw.InvalidArgumentError, r"\[0\]: the text is not valid Unicode"),
+        (nested(limits.MAX_DEPTH), tw.InvalidArgumentError, r"(\[0\])+: nesting .* limit of 32"),
+        (cycle(), tw.InvalidArgumentError, r"(\[0\])+: nesting"),
+    ],
+    ids=lambda value: "",
+)
+def test_what_is_no_value_is_refused_at_its_place(client, value, kind, message):
+    with pytest.raises(kind, match=r'^inputs\["value"\]' + message) as caught:
+        echo(client, value)
+    assert not caught.value.may_have_run
+    assert echo(client, nested(limits.MAX_DEPTH - 1)) == nested(limits.MAX_DEPTH - 1)
+
+
+def test_past_a_limit_of_size_the_call_is_refused(client):
+    for value, message in (
+        ([None] * (limits.MAX_VALUES + 1), "more items than the limit of 4,000,000"),
+        ([np.zeros(())] * (limits.MAX_TENSORS + 1), "more tensors than the limit of 250,000"),
+        ({"k" * limits.MAX_HEADER: 0}, "header is over the limit of 64 MiB"),
+    ):
+        with pytest.raises(tw.ResourceExhaustedError, match=message):
+            echo(client, value)
+    assert echo(client, {"k" * 5 * MiB: 0}) == {"k" * 5 * MiB: 0}
