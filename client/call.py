@@ -22,7 +22,7 @@ from ..transport.links.link import Link
 from ..transport.memory.block import Budget
 from ..transport.message import Message
 from .endpoint import Endpoint
-from .lanes import Lane
+from .lanes.lane import Lane
 
 END: Final = object()
 _ATTEMPTS = 3

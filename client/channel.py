@@ -69,7 +69,8 @@ class DirectChannel:
                 make = self._channel.stream_stream if only is None else self._channel.unary_stream
                 stub = self._stubs[path, only is None] = make(path)
             outbox = _Outbox() if only is None else None
-            return _DirectRpc(stub(only if outbox is None else iter(outbox), timeout), outbox)
+            request: Any = only if outbox is None else iter(outbox)
+            return _DirectRpc(stub(request, timeout), outbox)
         except ValueError:
             raise errors.UnavailableError("the channel is closed") from None
 

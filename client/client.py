@@ -86,7 +86,7 @@ def connect(
     """
     if lane != "auto" and lane not in LANES:
         raise InvalidArgumentError(f"lane must be one of {('auto', *LANES)}, not {lane!r}")
-    settings = Settings(Address.parse(address), lane, socket_dir and os.fspath(socket_dir))
+    settings = Settings(Address.parse(address), lane, os.fspath(socket_dir or ""))
     client = Client(settings, framework, device)
     try:
         client._endpoint.lane(CURRENT.get())

@@ -17,8 +17,8 @@ from ..transport.errors import (
 )
 from ..transport.links.grpc import SERVICE
 from ..transport.version import PROTOCOL
-from .lanes import LANES, Lane
-from .lanes.lane import Setup
+from .lanes import LANES
+from .lanes.lane import Lane, Setup
 from .relay import open_channel
 from .settings import Settings
 

@@ -9,4 +9,4 @@ from ..transport.address import Address
 class Settings:
     address: Address
     lane: str = "auto"
-    socket_dir: str | None = None
+    socket_dir: str = ""

@@ -118,7 +118,8 @@ class _RpcLink(GrpcLink):
             return next(self._requests)
         except StopIteration:
             raise InvalidArgumentError("the caller stopped sending before its last frame") from None
-        except grpc.RpcError:
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # grpcio keeps the error in a cycle, and with it our blocks.
             raise CancelledError("the caller has gone") from None
 
     def hung_up(self) -> bool:

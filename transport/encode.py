@@ -150,7 +150,7 @@ _BASIC: dict[type, _Step] = {
     Mapping: _Walk.mapping,
     Tensor: lambda walk, value: walk.view(view_of(value)),
 }
-_STEPS = _BASIC | {dict: _Walk.mapping, np.ndarray: _Walk.ndarray}
+_STEPS: dict[type, _Step] = _BASIC | {dict: _Walk.mapping, np.ndarray: _Walk.ndarray}
 
 
 def _find_step(value: object) -> _Step:

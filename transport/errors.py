@@ -97,7 +97,7 @@ def for_code(code: int, message: str, may_have_run: bool) -> Error:
 def to_wire(error: Error) -> pb.Error:
     return pb.Error(
         code=error.code.value[0],
-        message=str(error)[:_MAX_MESSAGE].encode(errors="backslashreplace"),
+        message=str(error)[:_MAX_MESSAGE].encode(errors="backslashreplace").decode(),
         may_have_run=error.may_have_run,
         type=getattr(error, "type_name", ""),
     )

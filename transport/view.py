@@ -1,6 +1,5 @@
 """A tensor's memory, in the one form that the library works on."""
 
-import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -45,7 +44,7 @@ class _Foreign:
     """Shows NumPy memory that something else owns, and keeps that owner alive."""
 
     def __init__(self, memory: Memory) -> None:
-        if not memory.pointer and math.prod(memory.shape):
+        if not memory.pointer and all(memory.shape):
             raise InvalidArgumentError("the tensor has elements, but a null pointer")
         self.owner = memory.owner
         self.__array_interface__ = {

@@ -1,7 +1,7 @@
 """Frames as gRPC messages, for both ends of an RPC."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
@@ -58,7 +58,7 @@ class GrpcLink(Link):
     def _next_message(self, deadline: Deadline) -> bytes:
         raise NotImplementedError
 
-    def split(self, message: Message) -> Iterator[bytes]:
+    def split(self, message: Message) -> Generator[bytes, None, None]:
         """The gRPC messages that carry `message`."""
         self.stage(message)
         inline, body = message.inline, message.body

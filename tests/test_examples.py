@@ -1,0 +1,23 @@
+"""The programs in examples/, on inputs that need no download."""
+
+from .harness import run_script
+
+
+def test_resnet_with_small_random_weights():
+    script = """
+        import torch
+        from examples.resnet50 import run
+
+        torch.manual_seed(0)
+        weights = {"fc.weight": torch.randn(10, 3), "fc.bias": torch.zeros(10)}
+        layers = [("conv1", "bn1"), ("layer1.0.downsample.0", "layer1.0.downsample.1")]
+        for conv, norm in layers + [(f"layer1.0.conv{n}", f"layer1.0.bn{n}") for n in (1, 2, 3)]:
+            weights[f"{conv}.weight"] = torch.randn(3, 3, 3, 3)
+            for name in ("running_mean", "running_var", "weight", "bias"):
+                weights[f"{norm}.{name}"] = torch.rand(3) + 0.5
+        images = torch.randint(256, (4, 224, 224, 3), dtype=torch.uint8).numpy()
+        print(len(run(weights, [images, images[:1]])), "images")
+    """
+    lines = run_script(script).splitlines()
+    assert lines[0].startswith("27 tensors by shm")
+    assert lines[-1] == "5 images"
