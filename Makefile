@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 # The oldest generator that pyproject.toml's protobuf allows: newer code would not load there.
 PROTOC := grpcio-tools==1.68.1
 
-.PHONY: probe test lint protos check-protos check-install bench
+.PHONY: probe test test-gpu lint protos check-protos check-install bench
 
 probe: $(VENV)/has-base
 	$(BIN)/tensorwire probe
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest
+
+# In the active environment, which must have CuPy, the test extra's packages and a GPU.
+test-gpu:
+	TENSORWIRE_TEST_GPU=real $(PYTHON) -m pytest tests/gpu
 
 # mypy finds every folder of the package only in an installed copy.
 lint: $(VENV)/has-lint

@@ -109,7 +109,7 @@ class Call:
             raise InvalidArgumentError(
                 f"inputs must map names to values, but it is a {type(inputs).__name__}"
             )
-        message = encode(("inputs", self._method, self._kind), inputs)
+        message = encode(("inputs", self._method, self._kind, self._form.on_host), inputs)
         if self._options or self.deadline is not NEVER:
             frame = pb.Frame()
             try:

@@ -46,15 +46,23 @@ class Client:
         """The name of the lane that calls take."""
         return self._endpoint.lane(CURRENT.get()).name
 
+    @property
+    def gpu_lane(self) -> str:
+        """How GPU tensors travel: "cuda-ipc", or through the "host". Asking may start CUDA."""
+        return "host" if self._why_no_cuda_ipc() else "cuda-ipc"
+
+    def _why_no_cuda_ipc(self) -> str:
+        return self._endpoint.lane(CURRENT.get()).why_no_cuda_ipc(CURRENT.get())
+
     def explain(self) -> str:
         """A line for each lane: that it is in use, or why it is not."""
         in_use, asked = self.lane, self._endpoint.settings.lane
         other = f"{in_use} is faster" if asked == "auto" else f'lane="{asked}" was asked for'
+        reasons = {name: self._endpoint.reasons.get(name, other) for name in LANES}
+        reasons |= {in_use: "", "cuda-ipc": self._why_no_cuda_ipc()}
         return "\n".join(
-            f"{name}: in use"
-            if name == in_use
-            else f"{name}: not used: {self._endpoint.reasons.get(name, other)}"
-            for name in LANES
+            f"{name}: not used: {reason}" if reason else f"{name}: in use"
+            for name, reason in reasons.items()
         )
 
     def close(self) -> None:

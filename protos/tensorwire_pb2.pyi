@@ -71,20 +71,24 @@ CALL_KIND_STREAM: CallKind
 CALL_KIND_DUPLEX: CallKind
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "part", "offset", "size")
+    __slots__ = ("dtype", "shape", "data", "part", "offset", "size", "gpu", "committed")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     part: int
     offset: int
     size: int
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    gpu: bytes
+    committed: str
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[bytes] = ..., committed: _Optional[str] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary")
@@ -135,7 +139,7 @@ class TraceContext(_message.Message):
     def __init__(self, traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., baggage: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("method", "inputs", "id", "timeout", "outputs", "metadata", "trace", "kind")
+    __slots__ = ("method", "inputs", "id", "timeout", "outputs", "metadata", "trace", "kind", "on_host")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +155,7 @@ class Request(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
     method: str
     inputs: _containers.RepeatedCompositeFieldContainer[Value]
     id: str
@@ -159,7 +164,8 @@ class Request(_message.Message):
     metadata: _containers.ScalarMap[str, str]
     trace: TraceContext
     kind: CallKind
-    def __init__(self, method: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., id: _Optional[str] = ..., timeout: _Optional[float] = ..., outputs: _Optional[_Union[Values, _Mapping]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ..., kind: _Optional[_Union[CallKind, str]] = ...) -> None: ...
+    on_host: bool
+    def __init__(self, method: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., id: _Optional[str] = ..., timeout: _Optional[float] = ..., outputs: _Optional[_Union[Values, _Mapping]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ..., kind: _Optional[_Union[CallKind, str]] = ..., on_host: bool = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ("value", "last")
@@ -199,21 +205,31 @@ class Part(_message.Message):
     size: int
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
+class Window(_message.Message):
+    __slots__ = ("block", "sizes")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    block: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, block: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Frame(_message.Message):
-    __slots__ = ("request", "item", "response", "parts", "inline", "body")
+    __slots__ = ("request", "item", "response", "window", "parts", "inline", "body")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ITEM_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     request: Request
     item: Item
     response: Response
+    window: Window
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     inline: bytes
     body: bytes
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("protocol",)
@@ -262,11 +278,59 @@ class Hello(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., session: _Optional[bytes] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("added", "dropped", "freed")
+    __slots__ = ("added", "dropped", "freed", "gpu")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
     added: int
     dropped: int
     freed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, added: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[_Iterable[int]] = ...) -> None: ...
+    gpu: GpuNotice
+    def __init__(self, added: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[_Iterable[int]] = ..., gpu: _Optional[_Union[GpuNotice, _Mapping]] = ...) -> None: ...
+
+class GpuNotice(_message.Message):
+    __slots__ = ("added", "freed", "dropped", "closed", "test", "answer")
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    added: Slab
+    freed: int
+    dropped: int
+    closed: int
+    test: GpuTest
+    answer: GpuAnswer
+    def __init__(self, added: _Optional[_Union[Slab, _Mapping]] = ..., freed: _Optional[int] = ..., dropped: _Optional[int] = ..., closed: _Optional[int] = ..., test: _Optional[_Union[GpuTest, _Mapping]] = ..., answer: _Optional[_Union[GpuAnswer, _Mapping]] = ...) -> None: ...
+
+class Slab(_message.Message):
+    __slots__ = ("number", "gpu", "handle")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    gpu: bytes
+    handle: bytes
+    def __init__(self, number: _Optional[int] = ..., gpu: _Optional[bytes] = ..., handle: _Optional[bytes] = ...) -> None: ...
+
+class GpuTest(_message.Message):
+    __slots__ = ("block", "process", "pid_namespace")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    block: int
+    process: bytes
+    pid_namespace: int
+    def __init__(self, block: _Optional[int] = ..., process: _Optional[bytes] = ..., pid_namespace: _Optional[int] = ...) -> None: ...
+
+class GpuAnswer(_message.Message):
+    __slots__ = ("block", "pattern", "refusal")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PATTERN_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    block: int
+    pattern: bytes
+    refusal: str
+    def __init__(self, block: _Optional[int] = ..., pattern: _Optional[bytes] = ..., refusal: _Optional[str] = ...) -> None: ...

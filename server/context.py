@@ -44,5 +44,4 @@ class Context:
     @property
     def cancelled(self) -> bool:
         """Whether the caller has left or timed out, so that no result can reach it."""
-        gone = self._deadline.is_cancelled
-        return self._deadline.remaining() == 0 or (gone is not None and gone())
+        return self._deadline.is_over()

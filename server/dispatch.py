@@ -70,13 +70,12 @@ class Dispatch:
         self._scope.run(CURRENT.set, self.deadline)
         method.gate.enter(self.deadline)
         self._entered = True
-        unsent = None
+        reply = None
         try:
             reply = self._pack(self._enter(method, method.function, inputs), last=True)
-            unsent = reply.body
             return reply
         finally:
-            method.gate.leave(unsent)
+            method.gate.leave(reply)
 
     def _enter(self, method: Method, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """Run some of the handler's code."""
@@ -94,8 +93,8 @@ class Dispatch:
             result = _select(result, keys)
         try:
             reply = self.encode(result, last)
-            self.link.stage(reply)
-        except errors.ResourceExhaustedError:
+            self.link.stage(reply, self.deadline, self.head.on_host)
+        except (errors.ResourceExhaustedError, errors.CancelledError, errors.DeadlineExceededError):
             raise
         except Exception as error:
             _log.error("%s returned what cannot be sent: %s", self.head.method, error)

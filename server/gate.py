@@ -5,7 +5,7 @@ from collections import deque
 
 from ..transport.deadline import Deadline
 from ..transport.errors import ResourceExhaustedError
-from ..transport.message import Body
+from ..transport.message import Message
 
 
 class Gate:
@@ -21,7 +21,7 @@ class Gate:
         self.max_queue = max_queue
         self.waiting: deque[threading.Lock] = deque()
         self._running = 0
-        self._unsent: deque[Body] = deque()
+        self._unsent: deque[Message] = deque()
         self._lock = threading.Lock()
 
     def enter(self, deadline: Deadline, admitted: bool = False) -> None:
@@ -56,16 +56,17 @@ class Gate:
 
     def _make_room(self) -> None:
         with self._lock:
-            self._unsent = deque(body for body in self._unsent if body.remaining)
+            self._unsent = deque(reply for reply in self._unsent if reply.unsent())
             if self._running + len(self._unsent) <= self.concurrency:
                 return
-            body = self._unsent.popleft()
-        body.detach()
+            reply = self._unsent.popleft()
+        for rest in reply.unsent():
+            rest.detach()
 
-    def leave(self, unsent: Body | None = None) -> None:
+    def leave(self, reply: Message | None = None) -> None:
         with self._lock:
-            if unsent is not None:
-                self._unsent.append(unsent)
+            if reply is not None and (reply.body or reply.shipment):
+                self._unsent.append(reply)
             if self.waiting:
                 self.waiting.popleft().release()
             else:

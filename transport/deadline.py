@@ -37,6 +37,9 @@ class Deadline:
     def remaining(self) -> float | None:
         return None if self.at == math.inf else max(0.0, self.at - monotonic())
 
+    def is_over(self) -> bool:
+        return self.at <= monotonic() or (self.is_cancelled is not None and self.is_cancelled())
+
     def check(self) -> float:
         """Raise if the wait is over. Otherwise, how many seconds to sleep before asking again."""
         left = self.at - monotonic()

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..protos import tensorwire_pb2 as pb
-from . import dtypes, frameworks, places, strings
+from . import frameworks, places, strings
 from .dtypes import BY_NUMPY, Array
 from .errors import Error, InvalidArgumentError
-from .layout import LONG_BINARY, LONG_TEXT, Layout, Root
+from .frameworks import SELF_SUFFICIENT
+from .gpu.copies import GpuPart, mark
+from .gpu.devices import DEVICES
+from .layout import LONG_BINARY, LONG_TEXT, PLACED, Layout, Root
 from .limits import Tally
 from .memo import Memo
 from .message import Message, Part, native
@@ -22,6 +25,7 @@ from .view import View
 
 _SHORT_STRING = 256  # Longer ones travel as tensors do.
 _DOUBLE = struct.Struct("d")  # As floats, 0.0 would equal -0.0 and a NaN nothing.
+_UNKNOWN_GPU = bytes(16)
 _LAYOUTS: Memo[tuple[Any, ...], Layout] = Memo()
 
 
@@ -33,11 +37,15 @@ def encode(root: Root, value: Any) -> Message:
     if layout is None:
         layout = Layout(key)
         _LAYOUTS.remember(key, layout, len(layout.head))
-    inline, parts = [], []
+    inline: list[bytes] = []
+    parts: list[Part] = []
     for index in layout.inline:
         inline.append(_to_bytes(arrays[index]))
     for size, pieces in layout.parts:
-        parts.append(Part(size, [(offset, arrays[index]) for offset, index in pieces]))
+        if type(first := arrays[pieces[0][1]]) is View:
+            parts.append(GpuPart(first))
+        else:
+            parts.append(Part(size, [(offset, arrays[index]) for offset, index in pieces]))
     return Message(layout.head, b"".join(inline), parts, layout.nbytes)
 
 
@@ -47,19 +55,22 @@ def encode_inline(root: Root, value: Any) -> pb.Frame:
     return pb.Frame.FromString(Layout(walk.tokens, lambda i: _to_bytes(walk.arrays[i])).head)
 
 
-def _to_bytes(array: Array) -> bytes:
+def _to_bytes(array: Array | View) -> bytes:
+    if isinstance(array, View):
+        return b"".join(GpuPart(array).chunks()) if array.array.size else b""
     return (array if array.dtype.isnative else array.astype(native(array))).tobytes()
 
 
 class _Walk(Tally):
     """The tokens are those that `Layout` reads: for each value its kind, then what it needs."""
 
-    __slots__ = ("arrays", "tokens")
+    __slots__ = ("_marks", "arrays", "tokens")
 
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
         self.tokens: list[Any] = [root]
-        self.arrays: list[Array] = []
+        self.arrays: list[Any] = []  # An Array on the host, a View on a GPU.
+        self._marks: dict[int, tuple[Any, ...]] | None = None
         try:
             (_STEPS.get(type(value)) or _find_step(value))(self, value)
         except Error as error:
@@ -116,15 +127,34 @@ class _Walk(Tally):
             self.tokens += dtype, array.shape
             self.arrays.append(array)
 
-    def view(self, view: View) -> None:
-        if not view.device.is_cpu:
-            raise dtypes.cannot_convert(f"a tensor on {view.device}", "a host tensor")
+    def view(self, view: View, source: object = None) -> None:
+        if view.device.index is not None:
+            self._gpu(view, view.device.index, source)
+            return
+        if view.committed:
+            self.tokens += PLACED, (b"", view.device.kind)
         if view.dtype.itemsize:
             self.tokens += view.dtype, view.array.shape
             self.arrays.append(view.array)
         else:
             self._blob(view.dtype, strings.pack(view.array, view.dtype))
             self.tokens.append(view.array.shape)
+
+    def _gpu(self, view: View, device: int, source: object) -> None:
+        if not DEVICES.uuids and (name := frameworks.framework_of(source)) in SELF_SUFFICIENT:
+            self.tokens += PLACED, (_UNKNOWN_GPU, "")
+            self.view(view_of(frameworks.adapter(name).to_host(source)))
+            return
+        if self._marks is None:
+            self._marks = {}
+        if device not in self._marks:
+            DEVICES.resolve(view.device)
+            self._marks[device] = mark(device)
+        origin = DEVICES.uuids[device], "cuda" if view.committed else ""
+        self.tokens += PLACED, origin, view.dtype, view.array.shape
+        self.arrays.append(
+            View(view.array, view.dtype, view.device, view.ready + self._marks[device])
+        )
 
 
 def plain_key(key: object) -> str | int:
@@ -165,7 +195,7 @@ def _find_step(value: object) -> _Step:
             )
 
         def step(walk: _Walk, tensor: Any) -> None:
-            walk.view(viewer(tensor))
+            walk.view(viewer(tensor), tensor)
 
     if len(_STEPS) < 1000:  # A program may make new types without end.
         _STEPS[type(value)] = step

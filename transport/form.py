@@ -2,49 +2,74 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from . import frameworks
 from .device import Device, DeviceLike
 from .errors import InvalidArgumentError, UnsupportedError
+from .gpu.devices import DEVICES, NO_CUPY
 from .tensor import Tensor
 from .view import View
 
 FRAMEWORKS = (*frameworks.TYPES, "tensor")
 
 
+class Named(Protocol):
+    @property
+    def path(self) -> tuple[str | int, ...]: ...
+
+
 class Form:
-    __slots__ = ("_wrap", "device", "framework", "is_plain")
+    __slots__ = ("_wrap", "device", "framework", "is_plain", "on_host", "uploads_itself")
 
     def __init__(self, framework: str | None = None, device: DeviceLike | None = None) -> None:
         if framework is not None and framework not in FRAMEWORKS:
             raise InvalidArgumentError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
         self.framework = framework
-        self.device = None if device is None else Device(device)
-        if self.device is not None and self.device != "cpu":
-            raise UnsupportedError(f"cannot receive on {self.device}")
+        if device is None and framework == "cupy":
+            device = "cuda"
+        self.device = place = None if device is None else Device(device)
         # A host tensor stays the NumPy array that it is decoded as.
         self.is_plain = framework in (None, "numpy")
+        # Nothing is wanted on a GPU, so a sender need not start CUDA IPC for it.
+        self.on_host = framework == "numpy" if place is None else place.is_cpu
+        # Without CuPy, some frameworks can still reach a GPU by their own means.
+        self.uploads_itself = False
+        if place is not None:
+            if framework == ("cupy" if place.is_cpu else "numpy"):
+                raise InvalidArgumentError(f"{framework} has no tensors on {place}")
+            capable = not place.is_cpu and framework in frameworks.SELF_SUFFICIENT
+            self.uploads_itself = capable and DEVICES.why_none == NO_CUPY
+            if not self.uploads_itself:
+                DEVICES.resolve(place)
         self._wrap = _wrapper(framework)
 
     def but(self, framework: str | None, device: DeviceLike | None) -> "Form":
         """This form, with whatever one call says differently."""
         if framework is None and device is None:
             return self
-        return Form(framework or self.framework, self.device if device is None else device)
+        if device is None and self.framework != "cupy":
+            device = self.device
+        return Form(framework or self.framework, device)
 
-    def present(self, view: View, path: tuple[str | int, ...]) -> Any:
+    def present(self, view: View, leaf: Named) -> Any:
         tensor = self._wrap(view)
-        if self.framework == "tensor" and path and isinstance(path[-1], str):
-            tensor.name = path[-1]
+        if self.framework == "tensor" and leaf.path and isinstance(leaf.path[-1], str):
+            tensor.name = leaf.path[-1]
         return tensor
+
+
+def _by_device(view: View) -> Any:
+    return frameworks.adapter("numpy" if view.device.is_cpu else "cupy").wrap(view)
 
 
 @functools.cache
 def _wrapper(framework: str | None) -> Callable[[View], Any]:
+    if framework is None:
+        return _by_device
     if framework == "tensor":
         return Tensor
     try:
-        return frameworks.adapter(framework or "numpy").wrap
+        return frameworks.adapter(framework).wrap
     except ImportError as error:
         raise UnsupportedError(f"framework {framework!r} cannot be imported: {error}") from None

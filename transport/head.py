@@ -15,8 +15,6 @@ class Head:
     `root` says which value it carries: "inputs", "item", "result", or None for no value.
     """
 
-    __slots__ = ("error", "frame", "kind", "last", "method", "nbytes", "plan", "root", "sizes")
-
     def __init__(self, frame: pb.Frame) -> None:
         self.frame = frame
         self.root: str | None = None
@@ -25,7 +23,9 @@ class Head:
         self.last = False
         self.kind = kind = frame.WhichOneof("kind")
         if kind == "request":
-            self.root, self.method = "inputs", frame.request.method
+            request = frame.request
+            self.root, self.method, self.on_host = "inputs", request.method, request.on_host
+            self.call_kind = request.kind
         elif kind == "response":
             response = frame.response
             self.last = response.last

@@ -12,10 +12,11 @@ from .errors import Error, InvalidArgumentError, ResourceExhaustedError
 from .limits import MAX_HEADER, MAX_OPTIONS, SMALL, KiB, check_tensor_count, format_size
 from .view import ALIGNMENT
 
-# What a value is in its frame: ("inputs", method, kind), ("result", last) or ("item",).
+# What a value is in its frame: ("inputs", method, kind, on_host), ("result", last) or ("item",).
 Root = tuple[Any, ...]
 
 LONG_TEXT, LONG_BINARY = "long_text", "long_binary"
+PLACED = object()  # Comes before a tensor, with (gpu, committed).
 
 _INLINE = 24 * KiB  # Inline bytes are copied more often than those in a part, but need no block.
 _PACK = 512 * KiB
@@ -60,7 +61,7 @@ class Layout:
         if name == "inputs":
             request = frame.request
             _set_text(request, "method", fields[0])
-            request.kind = fields[1]
+            request.kind, request.on_host = fields[1:]
             self._items(request.inputs, self._next(), self._next())
             return
         if name == "result":
@@ -71,6 +72,9 @@ class Layout:
 
     def _value(self, node: pb.Value) -> None:
         kind, content = self._next(), self._next()
+        if kind is PLACED:
+            node.tensor.gpu, node.tensor.committed = content
+            kind, content = self._next(), self._next()
         if type(kind) is DType:
             if kind.itemsize:
                 self._tensor(node.tensor, kind, content, math.prod(content) * kind.itemsize)
@@ -115,6 +119,9 @@ class Layout:
         if self._data is not None:
             self._check_header(self.nbytes)
             tensor.data = self._data(index)
+        elif size and tensor.gpu:
+            parts.append([size, [(0, index)]])
+            tensor.part = len(parts)
         elif self._inline_size + size <= _INLINE:
             tensor.part, tensor.offset = 0, self._inline_size
             self._inline_size += size

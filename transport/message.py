@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import Array
+from .errors import Error, ResourceExhaustedError
 from .limits import MiB
 from .view import raw_bytes, split
 
@@ -53,21 +54,59 @@ class Part:
                 yield raw_bytes(np.ascontiguousarray(piece, native(array)))
 
 
-class Body:
-    """The bytes that follow a frame, read from the sender's tensors as the link takes them.
+class Unsent:
+    """Bytes of a message that are still read from the sender's tensors as the link takes them.
 
-    The link holds `lock` from `peek` until it has finished with those bytes, and never waits
-    while it does.
+    The link holds `lock` while it reads those tensors, and never waits for its peer meanwhile.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, size: int) -> None:
         self.lock = threading.Lock()
+        self.remaining = size
+        self._failure = ""
         self._finished = threading.Event()
-        self.remaining = sum(part.size for part in parts)
+
+    def finish(self) -> None:
+        """The link is done with it, one way or the other."""
+        with self.lock:
+            self.remaining = 0
+            self._forget()
+        self._finished.set()
+
+    def detach(self) -> None:
+        """Stop reading the sender's tensors, so that they may change.
+
+        The link gets as long as a copy would take. Whatever it has not sent by then is copied.
+        """
+        if self.remaining and not self._finished.wait(0.001 + self.remaining / _COLD_COPY_RATE):
+            with self.lock:
+                try:
+                    self._copy_rest()
+                except (Error, MemoryError) as error:
+                    self._failure = f"cannot set the unsent part of a result aside: {error}"
+                    self._forget()
+
+    def check(self) -> None:
+        if self._failure:
+            raise ResourceExhaustedError(self._failure)
+
+    def _forget(self) -> None:
+        raise NotImplementedError
+
+    def _copy_rest(self) -> None:
+        raise NotImplementedError
+
+
+class Body(Unsent):
+    """The bytes that follow a frame."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__(sum(part.size for part in parts))
         self._chunks = (chunk for part in parts for chunk in part.chunks())
         self._ready: deque[memoryview] = deque()
 
     def peek(self, limit: int) -> list[memoryview]:
+        self.check()
         views: list[memoryview] = []
         limit = min(limit, self.remaining)
         while limit and len(views) < 512:  # A system call takes 1,024 buffers at most.
@@ -86,23 +125,13 @@ class Body:
                 return
             count -= len(view)
 
-    def finish(self) -> None:
-        """The link is done with it, one way or the other."""
-        with self.lock:
-            self.remaining = 0
-            self._ready.clear()
-            self._chunks.close()
-        self._finished.set()
+    def _forget(self) -> None:
+        self._ready.clear()
+        self._chunks.close()
 
-    def detach(self) -> None:
-        """Stop reading the sender's tensors, so that they may change.
-
-        The link gets as long as a copy would take. Whatever it has not sent by then is copied.
-        """
-        if not self._finished.wait(0.001 + self.remaining / _COLD_COPY_RATE):
-            with self.lock:
-                chunks = itertools.chain(self._ready, self._chunks)
-                self._ready = deque(memoryview(bytes(chunk)) for chunk in chunks)
+    def _copy_rest(self) -> None:
+        chunks = itertools.chain(self._ready, self._chunks)
+        self._ready = deque(memoryview(bytes(chunk)) for chunk in chunks)
 
 
 class Message:
@@ -111,7 +140,17 @@ class Message:
     The head has all that is alike from call to call, so that a receiver can recognise it.
     """
 
-    __slots__ = ("ballast", "blocks", "body", "head", "inline", "nbytes", "parts", "tail")
+    __slots__ = (
+        "ballast",
+        "blocks",
+        "body",
+        "head",
+        "inline",
+        "nbytes",
+        "parts",
+        "shipment",
+        "tail",
+    )
 
     def __init__(
         self, head: bytes, inline: bytes = b"", parts: Sequence[Part] = (), nbytes: int = 0
@@ -125,3 +164,7 @@ class Message:
         self.body: Body | None = None
         self.blocks: Sequence[int] = ()
         self.ballast = 0
+        self.shipment: Any = None  # The parts that go by CUDA IPC.
+
+    def unsent(self) -> list[Unsent]:
+        return [rest for rest in (self.body, self.shipment) if rest is not None and rest.remaining]

@@ -1,6 +1,6 @@
 """Checking a peer's description of a value, and building that value on received bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from ctypes import addressof, c_char
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from ..protos import tensorwire_pb2 as pb
 from . import dtypes, places, strings
 from .dtypes import DType
 from .errors import Error, InvalidArgumentError
-from .form import Form
 from .limits import SMALL, MiB, Tally, check_tensor_count
 from .view import ALIGNMENT, View, count_elements
 
@@ -37,16 +36,29 @@ class Leaf(NamedTuple):
     end: int
     data: bytes | None  # If it is in the head, and in no part.
     in_place: bool
+    is_numeric: bool
+    gpu: bytes
+    committed: str
 
 
 class Plan(Tally):
     """Every node has a slot, and the items of a container have adjacent ones."""
 
-    __slots__ = ("_containers", "_copied", "_ends", "_sizes", "_template", "leaves", "root")
+    __slots__ = (
+        "_containers",
+        "_copied",
+        "_ends",
+        "_sizes",
+        "_template",
+        "leaves",
+        "placed",
+        "root",
+    )
 
     def __init__(self, frame: pb.Frame, root: str, sizes: Sequence[int]) -> None:
         self.depth = self.values = self._copied = 0
         self.root = root
+        self.placed = False  # Some tensor was on a GPU, or placed by name.
         self.leaves: list[Leaf] = []
         self._template: list[Any] = [None]
         self._containers: list[tuple[int, Any, int, int]] = []  # Each after those in it.
@@ -112,12 +124,16 @@ class Plan(Tally):
             size = size if dtype.itemsize else len(data)
             if len(data) != size:
                 raise InvalidArgumentError(f"its shape needs {size} bytes, but {len(data)} came")
-        in_place = (
-            part > 0 and not start % ALIGNMENT and (size >= SMALL or self._copied > _COPY_OUT)
-        )
+        whole = part > 0 and size == self._sizes[part - 1] and size >= SMALL
+        gpu, committed = tensor.gpu, tensor.committed
+        if gpu or committed:
+            self.placed = True
+        in_place = whole or (part > 0 and not start % ALIGNMENT and self._copied > _COPY_OUT)
         if not in_place:
             self._copied += size
-        leaf = Leaf(slot, path, kind, dtype, shape, part, start, start + size, data, in_place)
+        place = part, start, start + size, data, in_place
+        numeric = kind == "tensor" and dtype.itemsize > 0
+        leaf = Leaf(slot, path, kind, dtype, shape, *place, numeric, gpu, committed)
         self.leaves.append(leaf)
 
     def _check_place(self, part: int, start: int, size: int) -> None:
@@ -131,21 +147,29 @@ class Plan(Tally):
             raise InvalidArgumentError(f"at offset {start} it overlaps an earlier tensor")
         self._ends[part] = start + size
 
-    def build(self, parts: Sequence[Any], form: Form) -> Any:
-        """`parts` has the frame's inline bytes, then a block for each of its parts."""
+    def build(
+        self,
+        parts: Sequence[Any],
+        present: Callable[[View, Leaf], Any] | None,
+        targets: Container[int] = (),
+    ) -> Any:
+        """`parts` has the frame's inline bytes, then a block for each of its parts.
+
+        Those in `targets` may not be host memory, and are never read here.
+        """
         if len(parts[0]) < self._ends[0]:
             raise InvalidArgumentError(
                 f"{self.root}: it needs {self._ends[0]} inline bytes, but {len(parts[0])} came"
             )
         values = self._template[:]
-        plain = form.is_plain
         try:
-            for slot, path, kind, dtype, shape, part, start, end, data, in_place in self.leaves:
-                if kind != "tensor" or not dtype.itemsize:
+            for leaf in self.leaves:
+                slot, _, kind, dtype, shape, part, start, end, data, in_place, numeric, _, _ = leaf
+                if not numeric:
                     source = memoryview(parts[part])[start:end] if data is None else data
                     values[slot] = _read_strings(source, kind, dtype, shape)
                     continue
-                if in_place:
+                if in_place or part in targets:
                     array = np.ndarray(shape, dtype.numpy, parts[part], start)
                 else:
                     size = end - start
@@ -154,9 +178,9 @@ class Plan(Tally):
                     source = memoryview(parts[part])[start:end] if data is None else data
                     memoryview(buffer)[offset : offset + size] = source
                     array = np.ndarray(shape, dtype.numpy, buffer, offset)
-                values[slot] = array if plain else form.present(View(array, dtype), path)
+                values[slot] = array if present is None else present(View(array, dtype), leaf)
         except Error as error:
-            places.add(error, *path)
+            places.add(error, *leaf.path)
             places.name(error, self.root)
             raise
         for slot, keys, first, last in self._containers:

@@ -1,7 +1,7 @@
 """A handle on a tensor's memory that belongs to no framework."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,17 +9,22 @@ from . import dlpack, dtypes, frameworks
 from .device import Device, DeviceLike
 from .dtypes import Array
 from .errors import InvalidArgumentError
+from .gpu import copies, cuda
+from .gpu.devices import DEVICES
 from .view import View, address, parse_shape
 
 
 class Tensor:
     """Shares the memory of any tensor or DLPack capsule, and keeps it alive."""
 
-    __slots__ = ("__weakref__", "_view", "name")
+    __slots__ = ("__weakref__", "_host", "_view", "name")
 
     def __init__(self, source: Any, name: str | None = None) -> None:
         view = view_of(source)
-        self._view = View(view.array.view(), view.dtype, view.device)  # Arrays can be reshaped.
+        self._view = view.but(view.array.view(), view.dtype)  # Arrays can be reshaped.
+        if not isinstance(source, View | Tensor):
+            self._view.ready = self._pending()
+        self._host: View | None = None
         self.name: str | None = source.name if name is None and isinstance(source, Tensor) else name
 
     @classmethod
@@ -38,7 +43,16 @@ class Tensor:
         memory = dlpack.Memory(
             ptr, parse_shape(shape), None, dtypes.parse(dtype), place, False, owner
         )
-        return cls(View.of(memory))
+        tensor = cls(View.of(memory))
+        tensor._view.ready = tensor._pending()
+        return tensor
+
+    def _pending(self) -> tuple[Any, ...]:
+        """Events for the work that was queued when the handle was made, and that is now."""
+        view = self._view
+        if view.device.index is None or not DEVICES.uuids:
+            return ()
+        return view.ready + copies.mark(view.device.index)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,7 +109,58 @@ class Tensor:
             array = source.array.view(target.numpy)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"cannot view {self!r} as {target.name}: {error}") from None
-        return Tensor(View(array, target, source.device), self.name)
+        return Tensor(source.but(array, target), self.name)
+
+    @property
+    def committed(self) -> bool:
+        """Whether it was placed on its device by name. It then keeps that kind of memory."""
+        return self._view.committed
+
+    def to(self, device: DeviceLike) -> "Tensor":
+        """A committed tensor on `device`, ready to use. It shares memory if it is there already."""
+        source, place = self._view, Device(device)
+        if place == "cuda" and not self.is_cpu:
+            place = source.device
+        place = DEVICES.resolve(place)
+        if self._host is not None and place.is_cpu:
+            source = self._host
+            copies.wait_for(source.ready)
+        if source.device == place or (source.device.is_cpu and place == "cpu"):
+            view = View(source.array, source.dtype, place, () if place.is_cpu else source.ready)
+        else:
+            DEVICES.resolve(source.device)
+            view = copies.moved(source.but(source.array, dtypes.parse(source.dtype.name)), place)
+        view.committed = True
+        return Tensor(view, self.name)
+
+    def copy_to_host_async(self) -> None:
+        """Start a copy to the host, and keep it for `to("cpu")`. Later writes do not reach it."""
+        view = self._view
+        if view.device.index is not None and self._host is None:
+            host = copies.allocate_like(view, DEVICES.resolve(copies.PINNED))
+            stream = copies.Stream(view.device.index, self._pending())
+            stream.pack(host, view)
+            host.ready = (stream.record(),)
+            copies.hold_back(view.device.index, host.ready)
+            self._host = host
+
+    def is_ready(self) -> bool:
+        """Whether the work queued before the handle was made, and any copy to the host, is done."""
+        return all(map(cuda.is_done, self._view.ready + (self._host.ready if self._host else ())))
+
+    def block_until_ready(self) -> Self:
+        copies.wait_for(self._view.ready + (self._host.ready if self._host else ()))
+        return self
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        view = self._view
+        if view.device.is_cpu or view.dtype.extended:
+            raise AttributeError(f"{self!r} has no __cuda_array_interface__: use DLPack")
+        copies.wait_for(self._pending())
+        interface = view.array.__array_interface__
+        pointer = interface["data"] if self.size else (0, False)
+        return interface | {"data": pointer, "version": 3, "stream": None}
 
     def numpy(self) -> Array:
         if not self.is_cpu:
@@ -119,15 +184,22 @@ class Tensor:
         view = self._view
         if dl_device is not None and Device(dl_device) != view.device:
             raise BufferError(f"this tensor is on {view.device}, not on {Device(dl_device)}")
+        if not view.dtype.itemsize:
+            raise BufferError(f"DLPack has no type for {view.dtype.name}")
         array = view.array
         if copy or (array.size and min(array.strides, default=0) < 0):
             # PyTorch aborts the process on a negative stride, and a consumer has no name.
-            if copy is False or not self.is_cpu:
+            if copy is False:
                 raise BufferError("a reversed tensor cannot be exported without a copy")
-            array = array.copy()
+            array = copies.moved(view, view.device).array
         elif max_version is None and not array.flags.writeable and array.dtype.isnative:
             # The old capsule has no read-only flag. JAX asks for no other, and never writes.
             array = view.unlocked()
+        if view.device.index is not None and stream != -1:
+            if stream == 0:
+                raise BufferError("stream 0 is ambiguous: pass 1 for the legacy default stream")
+            for event in self._pending():
+                cuda.follow(view.device.index, stream or 1, event)
         return dlpack.export(array, view.dtype, view.device, max_version)
 
     def __repr__(self) -> str:

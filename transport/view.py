@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .device import CPU, Device
-from .dlpack import Memory
+from .dlpack import Memory, export
 from .dtypes import Array, DType
 from .errors import InvalidArgumentError
 from .limits import MAX_RANK
@@ -21,12 +21,29 @@ class View:
     On a GPU its address is not the host's: slice it, but never read or print it.
     """
 
-    __slots__ = ("array", "device", "dtype")
+    __slots__ = ("array", "committed", "device", "dtype", "ready")
 
-    def __init__(self, array: Array, dtype: DType, device: Device = CPU) -> None:
+    def __init__(
+        self, array: Array, dtype: DType, device: Device = CPU, ready: tuple[Any, ...] = ()
+    ) -> None:
         self.array = array
         self.dtype = dtype
         self.device = device
+        self.ready = ready  # CUDA events that must be done before the memory is touched.
+        self.committed = False  # It was placed on its device by name.
+
+    def but(self, array: Array, dtype: DType) -> "View":
+        """Another way to see the same memory."""
+        view = View(array, dtype, self.device, self.ready)
+        view.committed = self.committed
+        return view
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        """Only for memory that is ready to use."""
+        return export(self.array, self.dtype, self.device, max_version)
 
     @classmethod
     def of(cls, memory: Memory) -> "View":
@@ -59,6 +76,11 @@ class _Foreign:
 def address(array: Array) -> int:
     pointer: int = array.__array_interface__["data"][0]
     return pointer
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    buffer = np.empty(count_elements(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -address(buffer) % ALIGNMENT)
 
 
 def parse_shape(shape: Iterable[Any] | int) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class _RpcLink(GrpcLink):
         self._aborted = self._finished = False
 
     def send(self, message: Message, deadline: Deadline) -> None:
-        self.stage(message)
+        self.stage(message, deadline)
         pieces = self.split(message)
         try:
             if self._rpc is None:

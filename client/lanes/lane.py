@@ -55,6 +55,10 @@ class Lane(Chore):
     def _end(self) -> None:
         """Release what all links shared. The last of them is closed."""
 
+    def why_no_cuda_ipc(self, deadline: Deadline) -> str:
+        """Empty if GPU tensors go from device to device."""
+        return f"it needs the shm lane, and this is {self.name}"
+
     def take(self, deadline: Deadline) -> Link:
         try:
             link = self._idle.pop()

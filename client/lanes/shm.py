@@ -75,6 +75,11 @@ class ShmLane(Lane):
             "network namespace (then share a folder and set socket_dir)"
         )
 
+    def why_no_cuda_ipc(self, deadline: Deadline) -> str:
+        return (
+            "there is no session" if self._session is None else self._session.ipc.explain(deadline)
+        )
+
     def _end(self) -> None:
         if self._session is not None:
             self._session.close()

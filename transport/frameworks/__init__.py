@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
+from ..device import Device
 from ..view import View
 from . import protocols
 
@@ -17,9 +18,22 @@ class Adapter(Protocol):
     def wrap(self, view: View) -> Any:
         """The framework's tensor on the memory of `view`."""
 
+    # Only those in SELF_SUFFICIENT have these two, which serve when CuPy is not installed.
+
+    def to_host(self, tensor: Any) -> Any: ...
+
+    def to_gpu(self, tensor: Any, device: Device | None) -> Any:
+        """With no device, the tensor stays on the host if the framework has no GPU."""
+
 
 # The adapter's name is the framework's module. These are the types that it takes.
-TYPES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",), "jax": ("Array",)}
+TYPES = {
+    "numpy": ("ndarray", "generic"),
+    "torch": ("Tensor",),
+    "jax": ("Array",),
+    "cupy": ("ndarray",),
+}
+SELF_SUFFICIENT = ("torch", "jax")
 
 
 @functools.cache
@@ -27,10 +41,23 @@ def adapter(framework: str) -> Adapter:
     return cast(Adapter, importlib.import_module(f".{framework}", __name__))
 
 
-def viewer(candidate: object) -> Callable[[Any], View] | None:
-    """What makes a View of this object and any other of its type. None if it is no tensor."""
+def framework_of(candidate: object) -> str | None:
     for framework, names in TYPES.items():
         module = sys.modules.get(framework)
         if any(isinstance(candidate, getattr(module, name, ())) for name in names):
-            return adapter(framework).view
-    return protocols.viewer(candidate)
+            return framework
+    return None
+
+
+def viewer(candidate: object) -> Callable[[Any], View] | None:
+    """What makes a View of this object and any other of its type. None if it is no tensor."""
+    framework = framework_of(candidate)
+    return protocols.viewer(candidate) if framework is None else adapter(framework).view
+
+
+def current_streams(device: int) -> list[int]:
+    """Beside CuPy's. JAX has none: its arrays are waited for."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return []
+    return [torch.cuda.current_stream(device).cuda_stream]

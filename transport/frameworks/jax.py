@@ -5,15 +5,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import dtypes
+from .. import dlpack, dtypes
+from ..device import Device
 from ..view import View
 
 
 def view(tensor: Any) -> View:
     dtype = dtypes.numeric(tensor.dtype)
     try:
-        return View(np.asarray(tensor), dtype)
-    except (RuntimeError, TypeError) as error:  # Deleted, or a tracer.
+        device, *others = tensor.devices()
+        if device.platform != "gpu" or others:  # Shards are gathered on the host.
+            return View(np.asarray(tensor), dtype)
+        memory = dlpack.consume(dlpack.request(tensor.block_until_ready(), None))
+        return View.of(memory._replace(readonly=True))
+    except (AttributeError, RuntimeError, TypeError) as error:  # Deleted, or a tracer.
         raise dtypes.cannot_convert("this JAX array", f"a tensor: {error}") from None
 
 
@@ -22,4 +27,22 @@ def wrap(view: View) -> Any:
         raise dtypes.cannot_convert(
             view.dtype.name, "JAX while x64 is off: set jax_enable_x64, or send 32 bits"
         )
-    return jax.device_put(view.array, jax.local_devices(backend="cpu")[0])
+    if view.device.index is None:
+        return jax.device_put(view.array, jax.local_devices(backend="cpu")[0])
+    if jax.default_backend() != "gpu":
+        raise dtypes.cannot_convert("a GPU tensor", 'JAX without CUDA: ask for device="cpu"')
+    return jax.dlpack.from_dlpack(view)
+
+
+def to_host(tensor: Any) -> Any:
+    return np.asarray(tensor)
+
+
+def to_gpu(tensor: Any, device: Device | None) -> Any:
+    if device is None and jax.default_backend() != "gpu":
+        return tensor
+    try:
+        gpu = jax.local_devices(backend="gpu")[(device and device.index) or 0]
+    except (IndexError, RuntimeError) as error:
+        raise dtypes.cannot_convert("a host tensor", f"JAX on {device}: {error}") from None
+    return jax.device_put(tensor, gpu).block_until_ready()

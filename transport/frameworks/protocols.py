@@ -3,8 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import dlpack
-from ..view import View
+from .. import dlpack, dtypes
+from ..device import Device
+from ..gpu import cuda
+from ..gpu.devices import DEVICES
+from ..view import View, parse_shape
+
+_LEGACY_STREAM = 1
 
 
 def viewer(candidate: object) -> Callable[[Any], View] | None:
@@ -12,6 +17,8 @@ def viewer(candidate: object) -> Callable[[Any], View] | None:
         return view_capsule
     if hasattr(type(candidate), "__dlpack__"):
         return view_dlpack
+    if hasattr(candidate, "__cuda_array_interface__"):
+        return view_cuda_array
     return None
 
 
@@ -20,4 +27,29 @@ def view_capsule(capsule: object) -> View:
 
 
 def view_dlpack(producer: Any) -> View:
-    return view_capsule(dlpack.request(producer, None))
+    where = getattr(producer, "__dlpack_device__", None)
+    if where is None or Device(tuple(where())).is_cpu:
+        return view_capsule(dlpack.request(producer, None))
+    return _after(view_capsule(dlpack.request(producer, _LEGACY_STREAM)), _LEGACY_STREAM)
+
+
+def view_cuda_array(producer: Any) -> View:
+    interface = producer.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
+    pointer, readonly = interface["data"]
+    device = DEVICES.resolve(Device("cuda"))
+    if pointer:
+        device = Device((2, cuda.device_of(pointer)))
+    strides = interface.get("strides")
+    layout = parse_shape(interface["shape"]), strides and tuple(strides)
+    memory = dlpack.Memory(
+        pointer, *layout, dtypes.parse(interface["typestr"]), device, readonly, producer
+    )
+    return _after(View.of(memory), interface.get("stream"))
+
+
+def _after(view: View, stream: int | None) -> View:
+    if stream is not None and view.device.index is not None and DEVICES.uuids:
+        view.ready = (cuda.record(view.device.index, stream),)
+    return view

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Generator
 
 from ...protos import tensorwire_pb2 as pb
-from ..deadline import Deadline
+from ..deadline import NEVER, Deadline
 from ..errors import InvalidArgumentError
 from ..head import Head, parse_frame, read_head
 from ..limits import MAX_HEADER, MiB
@@ -60,7 +60,7 @@ class GrpcLink(Link):
 
     def split(self, message: Message) -> Generator[bytes, None, None]:
         """The gRPC messages that carry `message`."""
-        self.stage(message)
+        self.stage(message, NEVER)
         inline, body = message.inline, message.body
         header = b"".join(
             (_field(_INLINE, len(inline)) if inline else b"", inline, message.head, message.tail)

@@ -1,17 +1,24 @@
 """What every link does, whatever carries its bytes."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, ClassVar
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
-from ..dtypes import Array
+from ..dtypes import UINT8, Array
 from ..form import Form
+from ..gpu.copies import assign, fill
 from ..head import Head
 from ..memory.block import Budget, whole_pages
 from ..memory.private import PRIVATE
 from ..message import Body, Message
+from ..placement import Placement
+from ..view import View
+
+BY_CUDA_IPC = 1  # In place of a block's id.
+_NO_TARGETS: Mapping[int, View] = {}
 
 
 class Link:
@@ -34,8 +41,8 @@ class Link:
         self._blocks: deque[int] = deque()  # One for each unclaimed part, on the shm lane.
         self._owed = 0  # Bytes that are still on the link.
 
-    def stage(self, message: Message) -> None:
-        """Decide where the parts go. Afterwards only `message.body` reads the sender's tensors."""
+    def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
+        """Decide where the parts go. Afterwards only `message.unsent()` reads their tensors."""
         if message.parts:
             message.body, message.parts = Body(message.parts), ()
 
@@ -53,24 +60,54 @@ class Link:
     def recv_value(self, head: Head, form: Form, budget: Budget, deadline: Deadline) -> Any:
         plan = head.plan or head.make_plan()  # Every shape is checked before memory is taken.
         parts: list[Any] = [self._inline]
+        if plan.placed or form.device is not None:
+            placement = Placement(plan, form, head.sizes)
+            self._claim(head, parts, placement.targets, budget, deadline)
+            return plan.build(parts, placement.present, placement.targets)
         if head.sizes:
-            self._claim(head.sizes, head.nbytes, parts, budget, deadline)
-        return plan.build(parts, form)
+            self._claim(head, parts, _NO_TARGETS, budget, deadline)
+        return plan.build(parts, None if form.is_plain else form.present)
 
     def _claim(
-        self, sizes: Sequence[int], total: int, parts: list[Any], budget: Budget, deadline: Deadline
+        self,
+        head: Head,
+        parts: list[Any],
+        targets: Mapping[int, View],
+        budget: Budget,
+        deadline: Deadline,
     ) -> None:
-        blocks = self._blocks
+        """Add each part to `parts`: in its target if it has one, else in a block."""
+        blocks, sizes, total = self._blocks, head.sizes, head.nbytes
+        windowed: list[View] = []
         budget.take(sizes)
         try:
             for size in sizes:
-                if blocks and blocks[0]:
+                block = blocks[0] if blocks else 0
+                target = targets.get(len(parts)) if targets else None
+                if block > BY_CUDA_IPC and target is None:
                     parts.append(self._adopt(size, total, budget))
-                else:
+                    continue
+                if target is None:
                     parts.append(PRIVATE.allocate(size, total, budget))
-                    self._read_into(parts[-1].data, deadline)
-                    if blocks:
-                        blocks.popleft()
+                    target = View(parts[-1], UINT8)
+                else:
+                    parts.append(target.array)
+                    budget.returned.append(whole_pages(size))
+                if block > BY_CUDA_IPC:
+                    assign(target, View(self._adopt(size, total, None), UINT8))
+                    continue
+                if block:
+                    windowed.append(target)
+                elif target.device.index is None:
+                    self._read_into(target.array.data, deadline)
+                else:
+                    with closing(fill(target)) as buffers:
+                        for buffer in buffers:
+                            self._read_into(buffer, deadline)
+                if blocks:
+                    blocks.popleft()
+            if windowed:
+                self._read_windows(windowed, deadline)
         except BaseException:
             budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
@@ -91,8 +128,11 @@ class Link:
         """Abort, and release everything. No other thread may be using the link."""
         self.abort()
 
-    def _adopt(self, size: int, total: int, budget: Budget) -> Array:
-        """Take the first of `_blocks`."""
+    def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
+        """Take the first of `_blocks`. With no budget, it is only for reading once."""
+        raise NotImplementedError
+
+    def _read_windows(self, targets: list[View], deadline: Deadline) -> None:
         raise NotImplementedError
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:

@@ -1,5 +1,6 @@
 """The shared memory of one client and one server, for all the sockets between them."""
 
+import contextlib
 import os
 import socket
 import struct
@@ -9,7 +10,8 @@ from pathlib import Path
 
 from ...protos import tensorwire_pb2 as pb
 from .. import forks
-from ..errors import UnavailableError
+from ..errors import Error, UnavailableError
+from ..gpu.ipc import Ipc
 from ..memory.inbound import Inbound
 from ..memory.notices import Notices
 from ..memory.outbound import Outbound
@@ -34,7 +36,7 @@ class Session:
     """It ends in two steps, so that a frame which has been sent can always still be read.
 
     Each side shuts its half of the control socket once it is closing and has no links left.
-    Memory that came from the peer is given back when both halves are shut.
+    It has closed the peer's GPU memory by then. The rest is given back when both are shut.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Session:
         self.notices = Notices(control)
         self.outbound = Outbound(self.notices, limit)
         self.inbound = Inbound(self.notices)
+        self.ipc = Ipc(self.notices)
         self.ended = threading.Event()
         self._on_closing: Callable[[], object] | None = on_closing
         self._links = 0
@@ -76,6 +79,8 @@ class Session:
             self.inbound.drop(notice.dropped)
         if freed := notice.freed[:]:
             self.outbound.give_back(freed)
+        if notice.HasField("gpu"):
+            self.ipc.handle(notice.gpu)
 
     def _on_readable(self) -> None:
         if not self.read_notices():
@@ -88,17 +93,24 @@ class Session:
         on_closing, self._on_closing = self._on_closing, None
         if on_closing is not None:
             on_closing()
+        if self._peer_shut:
+            self.ipc.abandon_proofs()
         with forks.LOCK:
             if self._links or self.notices.sock.fileno() < 0:
                 return
         if not self._shut:
             self._shut = True
             self.outbound.close()
-            self.notices.sock.shutdown(socket.SHUT_WR)
+            try:
+                self.ipc.imports.close()
+            finally:
+                self.notices.sock.shutdown(socket.SHUT_WR)
         if self._peer_shut:
             self.notices.close()
             WORKERS.start(self._end)
 
     def _end(self) -> None:
         self.inbound.close()
+        with contextlib.suppress(Error):  # CUDA has failed, and its memory is lost anyway.
+            self.ipc.exports.close()
         self.ended.set()

@@ -3,16 +3,21 @@
 import socket
 from array import array
 from itertools import compress
+from typing import Any
 
 from ..deadline import NEVER, Deadline
 from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
+from ..gpu.copies import GpuPart
+from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
 from ..limits import KiB, MiB
-from ..memory.block import OFFSET_MASK, Budget
+from ..memory.block import OFFSET_MASK, SEGMENT_SHIFT, Budget
 from ..memory.copying import Copy, copy_all
 from ..memory.private import PRIVATE
-from ..message import Body, Message
+from ..message import Body, Message, Part
+from ..view import View
+from .link import BY_CUDA_IPC
 from .session import Session
 from .sockets import SocketLink
 
@@ -28,9 +33,9 @@ class ShmLink(SocketLink):
 
     That holds even if the receiver has lost interest: `close` reads what is left.
 
-    A frame's notes are uint64s: its ballast, a block or 0 for each part, then blocks reported
-    free. Ballast is bytes to skip after the body. It stands in for shared bytes in the socket's
-    buffer, so that a stream's back-pressure counts those too.
+    A frame's notes are uint64s: its ballast, then a block, 0 or BY_CUDA_IPC for each part, then
+    blocks reported free. Ballast is bytes to skip after the body. It stands in for shared bytes
+    in the socket's buffer, so that a stream's back-pressure counts those too.
     """
 
     lane = "shm"
@@ -44,17 +49,22 @@ class ShmLink(SocketLink):
         self._taken = 0  # Shared bytes received since the last report.
         self._answering = True  # Nothing has been sent since the last frame came.
 
-    def stage(self, message: Message) -> None:
+    def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
         if not message.parts:
             return
         take, total = self._outbound.take, message.nbytes
         blocks: list[int] = []
         copies: list[Copy] = []
-        streamed = []
+        streamed: list[Part] = []
+        shipped: list[GpuPart] = []
         shared = 0
         try:
             for part in message.parts:
-                if taken := take(part.size, total):
+                if type(part) is GpuPart:
+                    direct = not on_host and not self._session.ipc.why_not(part.device, deadline)
+                    blocks.append(BY_CUDA_IPC if direct else 0)
+                    (shipped if direct else streamed).append(part)
+                elif taken := take(part.size, total):
                     blocks.append(taken[0])
                     copies += part.copies(taken[1], taken[0] & OFFSET_MASK)
                     shared += part.size
@@ -62,7 +72,12 @@ class ShmLink(SocketLink):
                     blocks.append(0)
                     streamed.append(part)
             copy_all(copies, shared)
+            if shipped:
+                message.shipment = Shipment(shipped, self._session.ipc.exports, self)
+                message.shipment.stage()
         except BaseException:
+            if message.shipment is not None:
+                message.shipment.finish()
             self._outbound.give_back(blocks)
             raise
         if not self._answering:
@@ -72,11 +87,18 @@ class ShmLink(SocketLink):
             message.body = Body(streamed)
 
     def send(self, message: Message, deadline: Deadline) -> None:
-        SocketLink.send(self, message, deadline)
-        self._answering = False
-        self._taken = 0
-        if message.ballast:
-            self._write(_BALLAST[: message.ballast], deadline)
+        try:
+            SocketLink.send(self, message, deadline)
+            self._answering = False
+            self._taken = 0
+            if message.ballast:
+                self._write(_BALLAST[: message.ballast], deadline)
+            if message.shipment is not None:
+                watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
+                message.shipment.send(lambda window: self.send(window, deadline), watch)
+        finally:
+            if message.shipment is not None:
+                message.shipment.finish()
 
     def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
         inbound = self._inbound
@@ -95,6 +117,9 @@ class ShmLink(SocketLink):
             self._taken = 0
             self._inbound.flush()
         head = SocketLink.recv(self, deadline)
+        while head.kind == "window":  # Of a frame that was refused.
+            self._session.ipc.imports.release(head.frame.window.block)
+            head = SocketLink.recv(self, deadline)
         self._answering = True
         return head
 
@@ -109,17 +134,38 @@ class ShmLink(SocketLink):
         if len(words) > end:
             self._outbound.give_back(words[end:])
 
-    def _adopt(self, size: int, total: int, budget: Budget) -> Array:
+    def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
         block, same_user = self._blocks[0], self._session.same_user
         self._learn_of(block)
         shared = self._inbound.adopt(block, size, budget if same_user else None)
         self._blocks.popleft()
         self._taken += size
-        if same_user:
+        if same_user or budget is None:
             return shared
         copy = PRIVATE.allocate(size, total, budget)
         copy_all([(copy, shared)], size)
         return copy
+
+    def _read_windows(self, targets: list[View], deadline: Deadline) -> None:
+        imports = self._session.ipc.imports
+        landing = Landing(targets, imports)
+        while landing.targets:
+            head = SocketLink.recv(self, deadline)
+            window = head.frame.window
+            if head.kind != "window" or len(head.sizes) != (not window.block):
+                self.abort()
+                raise InvalidArgumentError("a frame came before the last one's windows")
+            if window.block:
+                try:
+                    if not imports.has(window.block >> SEGMENT_SHIFT):
+                        self._session.read_notices()
+                    landing.from_pool(window)
+                finally:
+                    imports.release(window.block)
+            else:
+                parts: list[Any] = [b""]
+                self._claim(head, parts, {}, Budget(WINDOW), deadline)
+                landing.from_host(parts[1])
 
     def _learn_of(self, block: int) -> None:
         if not self._inbound.knows(block):
@@ -127,7 +173,7 @@ class ShmLink(SocketLink):
 
     def discard(self) -> None:
         while self._blocks:
-            if block := self._blocks.popleft():
+            if (block := self._blocks.popleft()) > BY_CUDA_IPC:
                 self._learn_of(block)
                 self._inbound.refuse(block)
 

@@ -38,7 +38,7 @@ class SocketLink(Link):
 
     def send(self, message: Message, deadline: Deadline) -> None:
         if message.parts:
-            self.stage(message)
+            self.stage(message, deadline)
         try:
             self._send_header(message, deadline)
             if message.body is not None:

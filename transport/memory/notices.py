@@ -1,6 +1,7 @@
 """The control socket of a session, which carries segments and word of freed blocks."""
 
 import os
+import select
 import socket
 import threading
 from collections import deque
@@ -68,6 +69,12 @@ class Notices(Chore):
                     for fd in fds:
                         os.close(fd)
         return True
+
+    def peer_is_gone(self) -> bool:
+        """While our half is open, this is true only of a peer that has died."""
+        poller = select.poll()
+        poller.register(self.sock, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def close(self) -> None:
         with self._reading, self._sending:

@@ -1,0 +1,192 @@
+"""The promises, for GPU tensors, on every lane."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorwire as tw
+from tensorwire.transport import dtypes
+from tensorwire.transport.gpu import cuda
+from tensorwire.transport.gpu.devices import DEVICES
+
+from ..harness import MiB, ServerProcess, assert_same, echo, random_bytes, served
+from . import rig
+
+two_gpus = pytest.mark.skipif(len(DEVICES.uuids) < 2, reason="it needs two GPUs")
+
+
+def test_pooled_arrays_and_slices_keep_their_own_values(client):
+    arrays = [rig.upload(np.full(5, fill)) for fill in (1, 2, 3)]
+    arrays.append(rig.upload(np.arange(100))[97:])
+    back = [rig.download(array).tolist() for array in echo(client, arrays)]
+    assert back == [[1] * 5, [2] * 5, [3] * 5, [97, 98, 99]]
+
+
+def test_every_numeric_dtype_keeps_its_bits(client):
+    data = random_bytes(4096)
+    raw = tw.Tensor(rig.upload(data))
+    sent = {dtype.name: raw.view(dtype.name) for dtype in dtypes.TABLE if dtype.itemsize}
+    back = client.call("echo_handle", {"value": sent}, framework="tensor")
+    for name, tensor in back.items():
+        assert (tensor.dtype.name, tensor.name) == (name, name)
+        assert rig.download(tensor.view("uint8")).tobytes() == data.tobytes()
+    assert len(back) == len(sent)
+
+
+@pytest.mark.parametrize("scale", [1, 500_000])
+def test_any_layout_is_equal_by_index(client, scale):
+    host = np.arange(24 * scale, dtype=np.int32).reshape(2, 4, 3 * scale)
+    array = rig.upload(host)
+    for change in (
+        lambda a: a.transpose(2, 0, 1),
+        lambda a: a[::-1, ::2, ::-1],
+        lambda a: a[:, :0],
+    ):
+        assert np.array_equal(rig.download(echo(client, change(array))), change(host))
+
+
+def test_host_and_gpu_tensors_mix_and_each_stays_where_it_was(client):
+    hosts = [np.array(7), random_bytes(MiB), np.zeros((3, 0)), random_bytes(40 * MiB)]
+    value = [item for host in hosts for item in (host, rig.upload(host))]
+    assert client.call("where", {"value": value}) == ["cpu", "cuda:0"] * 4
+    back = echo(client, {"tensors": value, "text": "a" * 100_000})
+    assert_same(back["tensors"][::2], hosts)
+    for array, host in zip(back["tensors"][1::2], hosts, strict=True):
+        assert np.array_equal(rig.download(array), host)
+
+
+def test_the_receiver_picks_the_device(client, server, lane):
+    hosts = [np.arange(5), np.arange(3 * MiB)]
+    value = [*hosts, *map(rig.upload, hosts)]
+    assert client.call("where_on_host", {"value": value}) == ["cpu"] * 4
+    assert client.call("where_on_gpu", {"value": value}) == ["cuda:0"] * 4
+    assert_same(echo(client, value, device="cpu"), hosts * 2)
+    assert_same(echo(client, value, framework="numpy"), hosts * 2)
+    for array, host in zip(echo(client, value, framework="cupy"), hosts * 2, strict=True):
+        assert np.array_equal(rig.download(array), host)
+    with tw.connect(server.address, lane=lane, device="cpu_pinned", framework="tensor") as other:
+        pinned = echo(other, value)
+        assert {(str(tensor.device), tensor.committed) for tensor in pinned} == {
+            ("cpu_pinned", True)
+        }
+        assert_same([tensor.numpy() for tensor in pinned], hosts * 2)
+        assert str(echo(other, hosts[0], device="GPU:0").device) == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:99"}, "cannot use cuda:99: this process sees"),
+        ({"device": "cuda", "framework": "numpy"}, "numpy has no tensors on cuda"),
+        ({"device": "cpu", "framework": "cupy"}, "cupy has no tensors on cpu"),
+    ],
+)
+def test_a_form_that_cannot_be_had_is_refused_before_the_call(client, options, message):
+    with pytest.raises(tw.Error, match=message) as caught:
+        echo(client, 1, **options)
+    assert not caught.value.may_have_run
+
+
+def test_a_committed_tensor_keeps_its_kind_of_memory(client):
+    plain = tw.Tensor(np.arange(3))
+    value = [plain, plain.to("cpu_pinned"), plain.to("cuda")]
+    back = client.call("echo_handle", {"value": value}, framework="tensor")
+    assert [(t.device.kind, t.committed) for t in back] == [
+        ("cpu", False),
+        ("cpu_pinned", True),
+        ("cuda", True),
+    ]
+    assert echo(client, value[1], framework="tensor", device="cpu").device == "cpu"
+
+
+@pytest.mark.parametrize("size", [100, 70 * MiB])
+def test_reads_wait_for_the_current_stream_and_end_with_the_call(client, size):
+    array = rig.upload(np.zeros(size, np.uint8))
+    with rig.side_stream():
+        rig.slowly(array, 1)
+        client.call("keep", {"value": array})
+    rig.write(array, np.full(size, 2, np.uint8))
+    assert (client.call("take_kept", device="cpu")[0] == 1).all()
+
+
+def test_producers_of_either_protocol_are_waited_for(client):
+    class ByDlpack:
+        def __init__(self, array):
+            tensor = tw.Tensor(array)
+            self._export, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self._export(**options)
+
+    class ByInterface:
+        def __init__(self, array):
+            self.array = array
+            self.__cuda_array_interface__ = {
+                "version": 3,
+                "data": (array.data.ptr, False),
+                "shape": array.shape,
+                "typestr": "<i8",
+                "stream": cuda.current_stream(0),
+            }
+
+    for wrap in (ByDlpack, ByInterface, tw.Tensor):
+        array = rig.upload(np.zeros(9, np.int64))
+        with rig.side_stream() as stream:
+            rig.slowly(array, 4)
+            producer = wrap(array)
+        assert rig.download(echo(client, producer)).tolist() == [4] * 9
+        del stream
+
+
+def test_a_result_is_copied_before_the_turn_passes_on(client):
+    def work(fill):
+        result = rig.download(client.call("on_gpu", {"size": 140 * MiB, "fill": fill}))
+        return result.min(), result.max()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(4))) == [(fill, fill) for fill in range(4)]
+
+
+def test_memory_is_not_reused_under_a_kernel_that_still_reads_it(client):
+    copy = rig.empty((70 * MiB,), np.uint8)
+    received = echo(client, np.full(70 * MiB, 1, np.uint8), device="cuda")
+    with rig.side_stream() as stream:
+        rig.slowly(copy, received)
+    del received
+    later = echo(client, np.full(70 * MiB, 2, np.uint8), device="cuda")
+    cuda.wait(cuda.record(0, stream.ptr))
+    assert (rig.download(copy).max(), rig.download(later).min()) == (1, 2)
+
+
+def test_what_was_received_outlives_its_sender(lane):
+    with served(lane, "gpu") as (server, client):
+        kept = client.call("on_gpu", {"size": MiB, "fill": 3})
+        server.kill()
+        with pytest.raises(tw.UnavailableError):
+            echo(client, kept)
+        with ServerProcess("gpu", address=server.address):
+            assert (rig.download(echo(client, kept)) == 3).all()
+
+
+def test_a_receiver_without_the_gpu_gets_host_tensors(lane):
+    with served(lane, "gpu", env={"CUDA_VISIBLE_DEVICES": ""}) as (_, client):
+        assert_same(echo(client, rig.upload(np.arange(MiB))), np.arange(MiB))
+        assert client.gpu_lane == "host"
+        reason = "no GPU is visible" if lane == "shm" else "it needs the shm lane"
+        assert reason in client.explain().splitlines()[-1]
+
+
+@two_gpus
+def test_gpus_are_matched_by_uuid(lane):
+    first, second = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
+    arrays = [rig.upload(np.arange(4) + device, device) for device in (0, 1)]
+    with served(lane, "gpu", env={"CUDA_VISIBLE_DEVICES": f"{second},{first}"}) as (_, client):
+        assert client.call("where", {"value": arrays}) == ["cuda:1", "cuda:0"]
+        uuid, values = client.call("uuid_and_values", {"value": arrays[1]})
+        assert (uuid, values.tolist()) == (DEVICES.uuids[1], [1, 2, 3, 4])
+        assert rig.download(echo(client, arrays[0], device="cuda:1")).tolist() == [0, 1, 2, 3]
+    with served(lane, "gpu", env={"CUDA_VISIBLE_DEVICES": second}) as (_, client):
+        back = echo(client, arrays)
+        assert [array.device.id for array in back] == [1, 1]
+        assert [rig.download(array)[0] for array in back] == [0, 1]

@@ -1,0 +1,1 @@
+"""GPU memory: copies, pools and CUDA IPC. Importing this loads nothing of CUDA."""
