@@ -1,5 +1,6 @@
 """RPCs that carry bytes, on grpcio. Its errors become ours here."""
 
+import re
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import grpc
 from ..transport import errors, forks
 from ..transport.deadline import Deadline
 from ..transport.links.grpc import OPTIONS
+from .settings import Settings
 
 _OPTIONS = [
     *OPTIONS,
@@ -19,6 +21,7 @@ _OPTIONS = [
     ("SingleThreadedUnaryStream", 1),
 ]
 _NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
+_TOO_LARGE = re.compile(r"http2 header with status: 413")
 _QUEUED_MESSAGES = 2
 
 
@@ -56,9 +59,16 @@ GRPCIO = Grpcio()
 
 
 class DirectChannel:
-    def __init__(self, target: str) -> None:
+    def __init__(self, settings: Settings) -> None:
         forks.grpc_started = True
-        self._channel = grpc.insecure_channel(f"dns:///{target}", _OPTIONS)
+        target, tls = f"dns:///{settings.address}", settings.tls
+        if tls is None:
+            self._channel = grpc.insecure_channel(target, _OPTIONS)
+        else:
+            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+            self._channel = grpc.secure_channel(target, tls.channel_credentials(), _OPTIONS + name)
+        token = settings.authorization
+        self._metadata = None if token is None else (("authorization", token),)
         self._stubs: dict[tuple[str, bool], Any] = {}
         GRPCIO.objects.add(self._channel)
 
@@ -70,7 +80,7 @@ class DirectChannel:
                 stub = self._stubs[path, only is None] = make(path)
             outbox = _Outbox() if only is None else None
             request: Any = only if outbox is None else iter(outbox)
-            return _DirectRpc(stub(request, timeout), outbox)
+            return _DirectRpc(stub(request, timeout, self._metadata), outbox)
         except ValueError:
             raise errors.UnavailableError("the channel is closed") from None
 
@@ -130,6 +140,9 @@ class _DirectRpc:
             code, details = self._call.code(), self._call.details() or ""
         except ValueError:
             code, details = grpc.StatusCode.CANCELLED, "the channel is closed"
+        if _TOO_LARGE.search(details):
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED
+            details = "a proxy refused the request as too large (nginx: set client_max_body_size 0)"
         if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
             code = grpc.StatusCode.UNAVAILABLE  # The stream broke. Handlers' errors come in frames.
         raise errors.for_code(

@@ -1,69 +1,70 @@
 """The blocking client."""
 
-import os
-import weakref
+import threading
+from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import builtin
-from ..transport.address import DEFAULT, Address
-from ..transport.deadline import CURRENT
-from ..transport.device import DeviceLike
-from ..transport.errors import Error, InvalidArgumentError
-from ..transport.form import Form
-from ..transport.steward import STEWARD
-from .call import Call, Inputs, Options
-from .endpoint import Endpoint
-from .lanes import LANES
-from .settings import Settings
-
-_UNARY = pb.CALL_KIND_UNSPECIFIED
+from ..transport import builtin, forks
+from ..transport.address import DEFAULT
+from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
+from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
+from .settings import ConnectOptions
+from .streams import Duplex, Results, in_background
 
 
-class Client:
+class Client(BaseClient):
     """Made by `connect`. Threads may share it, and it survives forks, pickling and restarts."""
 
-    def __init__(self, settings: Settings, framework: str | None, device: DeviceLike | None):
-        self._form = Form(framework, device)
-        self._endpoint = Endpoint(settings)
-        weakref.finalize(self, STEWARD.soon, self._endpoint.close).atexit = False
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._reset_places()
+        forks.in_child(self, Client._reset_places)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        device = self._form.device
-        return Client, (self._endpoint.settings, self._form.framework, device and str(device))
+    def _reset_places(self) -> None:
+        self._places = threading.Semaphore(MAX_IN_FLIGHT)
 
     def call(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Any:
         """Run a method with `inputs` as its keyword arguments, and return its result."""
-        return Call(self._endpoint, self._form, method, _UNARY, options).complete(inputs)
+        return Call(self._endpoint, self._form, UNARY, method, inputs, options).complete()
+
+    def submit(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Future[Any]:
+        """Send a call, and return a future for its result. The inputs may then be overwritten."""
+        call, places = self._new_call(UNARY, method, inputs, options), self._places
+        placed = False
+        try:
+            while not placed and not call.deadline.is_over():  # Then `start` raises.
+                placed = places.acquire(timeout=0.05)
+            call.start()
+            call.let_go()
+            return in_background(call, places.release)
+        except BaseException:
+            call.close()
+            if placed:
+                places.release()
+            raise
+
+    def stream(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Results:
+        """Run a generator method, and iterate over its items."""
+        return Results(self._started(STREAM, method, inputs, options))
+
+    def duplex(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Duplex:
+        """Open a two-way method. `inputs` are its other arguments."""
+        return Duplex(self._started(DUPLEX, method, inputs, options))
+
+    def _started(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
+        call = self._new_call(kind, method, inputs, options)
+        call.start()
+        call.let_go()
+        return call
 
     def describe(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's "methods", "limits", "versions" and "info"."""
-        description: dict[str, Any] = self.call(builtin.DESCRIBE, timeout=timeout)
-        return description
+        return dict(self.call(builtin.DESCRIBE, timeout=timeout))
 
-    @property
-    def lane(self) -> str:
-        """The name of the lane that calls take."""
-        return self._endpoint.lane(CURRENT.get()).name
-
-    @property
-    def gpu_lane(self) -> str:
-        """How GPU tensors travel: "cuda-ipc", or through the "host". Asking may start CUDA."""
-        return "host" if self._why_no_cuda_ipc() else "cuda-ipc"
-
-    def _why_no_cuda_ipc(self) -> str:
-        return self._endpoint.lane(CURRENT.get()).why_no_cuda_ipc(CURRENT.get())
-
-    def explain(self) -> str:
-        """A line for each lane: that it is in use, or why it is not."""
-        in_use, asked = self.lane, self._endpoint.settings.lane
-        other = f"{in_use} is faster" if asked == "auto" else f'lane="{asked}" was asked for'
-        reasons = {name: self._endpoint.reasons.get(name, other) for name in LANES}
-        reasons |= {in_use: "", "cuda-ipc": self._why_no_cuda_ipc()}
-        return "\n".join(
-            f"{name}: not used: {reason}" if reason else f"{name}: in use"
-            for name, reason in reasons.items()
-        )
+    def stats(self, timeout: float | None = None) -> dict[str, Any]:
+        """The server's memory: its "pools", and what it holds for each of its shm "peers"."""
+        return dict(self.call(builtin.STATS, timeout=timeout))
 
     def close(self) -> None:
         """Cancel the calls in flight. Tensors that were received stay valid."""
@@ -75,30 +76,9 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"<tensorwire.Client of {self._endpoint.settings.address}>"
 
-
-def connect(
-    address: str = DEFAULT,
-    *,
-    lane: str = "auto",
-    framework: str | None = None,
-    device: DeviceLike | None = None,
-    socket_dir: str | os.PathLike[str] | None = None,
-) -> Client:
-    """Connect to a server, on the fastest lane that works unless `lane` names one.
-
-    `framework` and `device` give the form of results. `socket_dir` is where this process sees
-    the server's folder of that name, if the path differs.
-    """
-    if lane != "auto" and lane not in LANES:
-        raise InvalidArgumentError(f"lane must be one of {('auto', *LANES)}, not {lane!r}")
-    settings = Settings(Address.parse(address), lane, os.fspath(socket_dir or ""))
-    client = Client(settings, framework, device)
-    try:
-        client._endpoint.lane(CURRENT.get())
-    except Error as error:
-        error.from_call = True
-        raise
+def connect(address: str = DEFAULT, **options: Unpack[ConnectOptions]) -> Client:
+    """Connect to a server, on the fastest lane that works."""
+    client = Client(*client_arguments(address, options))
+    client._connect(options.get("wait"))
     return client

@@ -2,21 +2,26 @@
 
 import dataclasses
 import threading
+from collections.abc import Iterable
+from time import monotonic
 
 from google.protobuf.message import DecodeError
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import forks
-from ..transport.deadline import Deadline
+from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import (
     CancelledError,
     DeadlineExceededError,
     Error,
+    UnauthenticatedError,
     UnavailableError,
     UnsupportedError,
 )
 from ..transport.links.grpc import SERVICE
 from ..transport.version import PROTOCOL
+from ..transport.workers import WORKERS
+from .channel import Channel
 from .lanes import LANES
 from .lanes.lane import Lane, Setup
 from .relay import open_channel
@@ -26,20 +31,29 @@ _SETUP_SECONDS = 10.0
 
 
 class Endpoint:
+    attempts = 3
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
-        self.reasons: dict[str, str] = {}  # Why each lane before the chosen one is not used.
         self._lane: Lane | None = None
         self._retiring: list[Lane] = []
-        self._inherited: Setup | None = None
+        self._inherited: Lane | None = None
         self._lock = threading.Lock()
         forks.in_child(self, Endpoint._after_fork)
 
     def _after_fork(self) -> None:
         if self._lane is not None:
-            self._inherited = self._lane.setup
+            self._inherited = self._lane
         self._lane, self._retiring, self._lock = None, [], threading.Lock()
+
+    def ready_lane(self) -> Lane | None:
+        lane = self._lane
+        return None if lane is None or lane.retired else lane
+
+    def last_lane(self, deadline: Deadline) -> Lane:
+        """For questions about the connection, which need not revive it."""
+        return self._lane or self.lane(deadline)
 
     def lane(self, deadline: Deadline) -> Lane:
         """The lane in use, after connecting if there is none."""
@@ -63,19 +77,16 @@ class Endpoint:
     def _resume(self, deadline: Deadline) -> Lane | None:
         """In a forked child, open the parent's lane again without another set-up."""
         inherited, self._inherited = self._inherited, None
-        name = next((name for name in LANES if name not in self.reasons), None)
-        if inherited is None or name is None:
+        if inherited is None:
             return None
-        setup = dataclasses.replace(inherited, channel=open_channel(str(self.settings.address)))
+        setup = dataclasses.replace(inherited.setup, channel=open_channel(self.settings))
         try:
-            return LANES[name if self.settings.lane == "auto" else self.settings.lane](
-                setup, deadline
-            )
+            return type(inherited)(setup, deadline)
         except (Error, OSError):
             return None
 
     def _connect(self, deadline: Deadline) -> Lane:
-        channel = open_channel(str(self.settings.address))
+        channel = open_channel(self.settings)
         try:
             setup = Setup(self.settings, pb.ConnectResponse(), channel)
             self._set_up(setup, deadline)
@@ -86,12 +97,10 @@ class Endpoint:
 
     def _set_up(self, setup: Setup, deadline: Deadline) -> None:
         address = self.settings.address
-        request = pb.ConnectRequest(protocol=PROTOCOL).SerializeToString()
-        timeout = deadline.within(_SETUP_SECONDS).remaining()
+        start = monotonic()
         try:
-            rpc = setup.channel.open(f"/{SERVICE}/Connect", request, timeout)
-            setup.offer.ParseFromString(rpc.recv() or b"")
-            rpc.recv()
+            setup.offer.ParseFromString(_connect(setup.channel, deadline))
+            setup.seconds = monotonic() - start
         except DecodeError:
             raise UnsupportedError(f"{address} does not speak tensorwire's protocol") from None
         except DeadlineExceededError:
@@ -106,20 +115,37 @@ class Endpoint:
 
     def _choose(self, setup: Setup, deadline: Deadline) -> Lane:
         wanted = self.settings.lane
-        reasons = {}
+        fallbacks = []
         for name in LANES if wanted == "auto" else [wanted]:
             try:
                 lane = LANES[name](setup, deadline)
             except (Error, OSError) as error:
                 deadline.check()
-                reasons[name] = str(error)
+                setup.reasons[name] = str(error)
+                fallbacks.append(pb.Fallback(lane=name, reason=_category(setup, name, error)))
             else:
-                self.reasons = reasons
+                if fallbacks and setup.offer.counts_fallbacks:
+                    WORKERS.submit(_connect, setup.channel, NEVER, fallbacks)
                 return lane
-        raise UnavailableError(f"cannot use the {name} lane: {reasons[name]}")
+        raise UnavailableError(f"cannot use the {name} lane: {setup.reasons[name]}")
 
     def close(self) -> None:
         self.closed = True
         for lane in (*self._retiring, self._lane):
             if lane is not None:
                 lane.close()
+
+
+def _connect(channel: Channel, deadline: Deadline, fallbacks: Iterable[pb.Fallback] = ()) -> bytes:
+    request = pb.ConnectRequest(protocol=PROTOCOL, fallbacks=fallbacks).SerializeToString()
+    rpc = channel.open(f"/{SERVICE}/Connect", request, deadline.within(_SETUP_SECONDS).remaining())
+    reply = rpc.recv() or b""
+    rpc.recv()
+    return reply
+
+
+def _category(setup: Setup, lane: str, error: Exception) -> pb.FallbackReason:
+    if not any(offer.lane == lane and not offer.refusal for offer in setup.offer.lanes):
+        return pb.FALLBACK_REASON_NOT_OFFERED
+    wrong = isinstance(error, UnauthenticatedError)
+    return pb.FALLBACK_REASON_WRONG_PEER if wrong else pb.FALLBACK_REASON_UNREACHABLE

@@ -4,6 +4,7 @@ Each RPC gets a socket, whose first frame describes it. Later frames carry one m
 `body`, and the last one in each direction is empty or has an error.
 """
 
+import dataclasses
 import functools
 import json
 import os
@@ -17,17 +18,20 @@ from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import errors, forks
+from ..transport.address import Address
 from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import Error, UnavailableError
 from ..transport.links.sockets import SocketLink
 from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
+from ..transport.security import TLS
 from ..transport.workers import WORKERS
 from .channel import GRPCIO, Channel, DirectChannel, Rpc
+from .settings import Settings
 
 
-def open_channel(target: str) -> Channel:
-    return DirectChannel(target) if GRPCIO.usable else _RelayedChannel(target)
+def open_channel(settings: Settings) -> Channel:
+    return DirectChannel(settings) if GRPCIO.usable else _RelayedChannel(settings)
 
 
 class _Helper:
@@ -62,8 +66,10 @@ _HELPER = forks.in_child(_Helper(), _Helper.__init__)
 
 
 class _RelayedChannel:
-    def __init__(self, target: str) -> None:
-        self._key = [uuid.uuid4().hex, target]
+    def __init__(self, settings: Settings) -> None:
+        files = dataclasses.astuple(settings.tls) if settings.tls else ()
+        tls = [file and os.fspath(file) for file in files]
+        self._key = json.dumps([uuid.uuid4().hex, settings.address, settings.authorization, tls])
 
     def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
         try:
@@ -113,8 +119,10 @@ def _put(link: SocketLink, data: bytes | None, deadline: Deadline) -> None:
 
 
 @functools.lru_cache(256)
-def _channel(identity: str, target: str) -> Any:
-    channel = DirectChannel(target)
+def _channel(key: str) -> Any:
+    _, address, authorization, files = json.loads(key)
+    tls = TLS(*files) if files else None
+    channel = DirectChannel(Settings(Address(*address), tls=tls, authorization=authorization))
     GRPCIO.objects.clear()  # This process never forks, and the cache decides what lives.
     return channel
 
@@ -122,7 +130,7 @@ def _channel(identity: str, target: str) -> Any:
 def _serve(link: SocketLink) -> None:
     try:
         key, path, streams, timeout = json.loads(link.recv(NEVER).frame.body)
-        rpc = _channel(*key).open(path, None if streams else link.recv(NEVER).frame.body, timeout)
+        rpc = _channel(key).open(path, None if streams else link.recv(NEVER).frame.body, timeout)
     except Error:
         link.close()
         return

@@ -40,6 +40,13 @@ class CallKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CALL_KIND_UNSPECIFIED: _ClassVar[CallKind]
     CALL_KIND_STREAM: _ClassVar[CallKind]
     CALL_KIND_DUPLEX: _ClassVar[CallKind]
+
+class FallbackReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FALLBACK_REASON_UNSPECIFIED: _ClassVar[FallbackReason]
+    FALLBACK_REASON_NOT_OFFERED: _ClassVar[FallbackReason]
+    FALLBACK_REASON_UNREACHABLE: _ClassVar[FallbackReason]
+    FALLBACK_REASON_WRONG_PEER: _ClassVar[FallbackReason]
 DTYPE_UNSPECIFIED: DType
 DTYPE_BOOL: DType
 DTYPE_INT8: DType
@@ -69,6 +76,10 @@ DTYPE_FLOAT8_E8M0FNU: DType
 CALL_KIND_UNSPECIFIED: CallKind
 CALL_KIND_STREAM: CallKind
 CALL_KIND_DUPLEX: CallKind
+FALLBACK_REASON_UNSPECIFIED: FallbackReason
+FALLBACK_REASON_NOT_OFFERED: FallbackReason
+FALLBACK_REASON_UNREACHABLE: FallbackReason
+FALLBACK_REASON_WRONG_PEER: FallbackReason
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "part", "offset", "size", "gpu", "committed")
@@ -176,16 +187,18 @@ class Item(_message.Message):
     def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., last: bool = ...) -> None: ...
 
 class Response(_message.Message):
-    __slots__ = ("id", "outputs", "error", "last")
+    __slots__ = ("id", "outputs", "error", "last", "queued")
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
     id: str
     outputs: Value
     error: Error
     last: bool
-    def __init__(self, id: _Optional[str] = ..., outputs: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., last: bool = ...) -> None: ...
+    queued: float
+    def __init__(self, id: _Optional[str] = ..., outputs: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., last: bool = ..., queued: _Optional[float] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message", "may_have_run", "type")
@@ -232,38 +245,52 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
-    __slots__ = ("protocol",)
+    __slots__ = ("protocol", "fallbacks")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
-    def __init__(self, protocol: _Optional[int] = ...) -> None: ...
+    fallbacks: _containers.RepeatedCompositeFieldContainer[Fallback]
+    def __init__(self, protocol: _Optional[int] = ..., fallbacks: _Optional[_Iterable[_Union[Fallback, _Mapping]]] = ...) -> None: ...
+
+class Fallback(_message.Message):
+    __slots__ = ("lane", "reason")
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    lane: str
+    reason: FallbackReason
+    def __init__(self, lane: _Optional[str] = ..., reason: _Optional[_Union[FallbackReason, str]] = ...) -> None: ...
 
 class ConnectResponse(_message.Message):
-    __slots__ = ("protocol", "max_memory", "ticket", "secret", "lanes")
+    __slots__ = ("protocol", "max_memory", "ticket", "secret", "lanes", "counts_fallbacks")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     max_memory: int
     ticket: bytes
     secret: bytes
     lanes: _containers.RepeatedCompositeFieldContainer[LaneOffer]
-    def __init__(self, protocol: _Optional[int] = ..., max_memory: _Optional[int] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., lanes: _Optional[_Iterable[_Union[LaneOffer, _Mapping]]] = ...) -> None: ...
+    counts_fallbacks: bool
+    def __init__(self, protocol: _Optional[int] = ..., max_memory: _Optional[int] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., lanes: _Optional[_Iterable[_Union[LaneOffer, _Mapping]]] = ..., counts_fallbacks: bool = ...) -> None: ...
 
 class LaneOffer(_message.Message):
-    __slots__ = ("lane", "refusal", "socket_name", "socket_dir", "port")
+    __slots__ = ("lane", "refusal", "socket_name", "socket_dir", "port", "tls")
     LANE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SOCKET_NAME_FIELD_NUMBER: _ClassVar[int]
     SOCKET_DIR_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
     lane: str
     refusal: str
     socket_name: str
     socket_dir: str
     port: int
-    def __init__(self, lane: _Optional[str] = ..., refusal: _Optional[str] = ..., socket_name: _Optional[str] = ..., socket_dir: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    tls: bool
+    def __init__(self, lane: _Optional[str] = ..., refusal: _Optional[str] = ..., socket_name: _Optional[str] = ..., socket_dir: _Optional[str] = ..., port: _Optional[int] = ..., tls: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("ticket", "nonce", "proof", "session")

@@ -5,7 +5,9 @@ import uuid
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport.deadline import Deadline
+from ..transport.links.link import Link
 from ..transport.plan import read_key
+from ..transport.tracing import Span
 
 
 def wanted_outputs(request: pb.Request) -> list[str | int] | None:
@@ -17,11 +19,20 @@ def wanted_outputs(request: pb.Request) -> list[str | int] | None:
 class Context:
     """Passed to a handler's parameter that is annotated with this class."""
 
-    def __init__(self, request: pb.Request, deadline: Deadline, lane: str, peer: str) -> None:
+    def __init__(
+        self, request: pb.Request, deadline: Deadline, link: Link, peer: str, span: Span | None
+    ) -> None:
         self._request = request
         self._deadline = deadline
-        self.lane = lane
+        self._link = link
+        self._span = span
+        self.lane = link.lane
         self.peer = peer
+
+    @property
+    def trace_context(self) -> dict[str, str]:
+        """W3C headers that continue this call's trace. Empty if there is none."""
+        return {} if self._span is None else self._span.headers()
 
     @functools.cached_property
     def request_id(self) -> str:

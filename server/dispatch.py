@@ -3,22 +3,36 @@
 import contextvars
 import logging
 import math
+import threading
 import traceback
 from collections.abc import Callable, Generator, Mapping
+from time import monotonic
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import errors, places
-from ..transport.deadline import CURRENT, Deadline
+from ..transport import errors, places, tracing
+from ..transport.deadline import CURRENT, NEVER, Deadline
 from ..transport.encode import encode
-from ..transport.errors import Error, InvalidArgumentError, NotFoundError, RemoteError
+from ..transport.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    RemoteError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.links.link import Link
 from ..transport.message import Message
 from .context import Context, wanted_outputs
+from .gate import Turn
 from .method import Method
 from .service import Service
+from .stream import END, Stream
 
 _log = logging.getLogger("tensorwire")
 _NO_OPTIONS = pb.Request()
@@ -30,6 +44,16 @@ class Dispatch:
     A front with another encoding overrides `read_inputs`, `encode` and `encode_error`.
     """
 
+    # How long the link may wait. It finds out for itself when the caller has gone.
+    link_deadline = NEVER
+    headers: Mapping[str, str] | None = None  # W3C trace headers that came beside the request.
+    method: Method | None = None
+    reading: "threading.Lock | None" = None  # Held while an item is read from the link.
+    sent = received = 0
+    _span: tracing.Span | None = None
+    _turn: Turn | None = None
+    _items_ended = False
+
     def __init__(self, service: Service, link: Link, head: Head, peer: str) -> None:
         self.service = service
         self.link = link
@@ -38,88 +62,212 @@ class Dispatch:
         # The fields that vary from call to call: id, timeout, outputs, metadata and trace.
         self.options = _NO_OPTIONS if link.tail is None else link.tail.request
         self.deadline = Deadline(math.inf, link.hung_up)
-        self._entered = False
         # Each call has its own context variables, which last across a generator's yields.
         self._scope = contextvars.Context()
 
+    def limit(self, timeout: float | None) -> None:
+        self.deadline = self.deadline.within(timeout)
+        self.link_deadline = self.link_deadline.within(timeout)
+
     def replies(self) -> Generator[Message, None, None]:
-        calls = self.service.calls
-        calls.add(self)
+        service = self.service
+        service.calls.add(self)
+        started = monotonic()
+        outcome: Error | None = _LEFT
         try:
             try:
-                reply = self._run()
+                method, inputs, turn = self._admit()
+                if self.head.call_kind:
+                    reply = yield from self._converse(method, inputs, turn)
+                else:
+                    reply = self._answer(method, inputs, turn)
+                outcome = None
             except Error as error:
                 self.link.discard()
-                error.may_have_run = self._entered
+                if self._turn is not None:
+                    self._turn.give()
+                error.may_have_run = self._turn is not None
                 reply = self.encode_error(error)
+                outcome = errors.summary(error)
+            self._observe(started, outcome)
+            started = 0.0
             yield reply
         finally:
-            calls.discard(self)
+            if started:
+                self._observe(started, outcome)
+            service.calls.discard(self)
 
-    def _run(self) -> Message:
-        request = self.options
-        if timeout := request.timeout:
-            self.deadline = self.deadline.within(timeout)
-        method = self.service.find(self.head.method)
+    def _admit(self) -> tuple[Method, dict[str, Any], Turn]:
+        """Everything up to the first turn."""
+        head, options = self.head, self.options
+        if options is not _NO_OPTIONS:
+            if options.timeout:
+                self.limit(options.timeout)
+            if options.HasField("trace"):
+                self.headers = {field.name: text for field, text in options.trace.ListFields()}
+        if self.headers or self._scope.run(tracing.is_wanted):
+            self._span = tracing.Span(head.method, self.headers or {})
+            self._scope.run(self._span.attach)
+        self.method = method = self.service.find(head.method)
+        if head.call_kind not in method.call_kinds:
+            raise InvalidArgumentError(f"{method.name} must be called with {method.verb}()")
         inputs = self.read_inputs(method.form)
         method.check(inputs)
+        turn = Turn(method.gate)
         if method.context_name is not None:
-            inputs[method.context_name] = Context(request, self.deadline, self.link.lane, self.peer)
-        if timeout:
+            inputs[method.context_name] = Context(
+                options, self.deadline, self.link, self.peer, self._span
+            )
+        if method.stream_name is not None:
+            self.reading = threading.Lock()
+            inputs[method.stream_name] = Stream(self._read_item, turn)
+        if self.link_deadline is not NEVER:
             self.deadline.check()
         self._scope.run(CURRENT.set, self.deadline)
-        method.gate.enter(self.deadline)
-        self._entered = True
-        reply = None
-        try:
-            reply = self._pack(self._enter(method, method.function, inputs), last=True)
-            return reply
-        finally:
-            method.gate.leave(reply)
+        turn.take(self.deadline)
+        self._turn = turn
+        return method, inputs, turn
 
-    def _enter(self, method: Method, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    def _answer(self, method: Method, inputs: dict[str, Any], turn: Turn) -> Message:
+        return self._last(self._enter(method.function, inputs), turn)
+
+    def _last(self, result: Any, turn: Turn) -> Message:
+        if type(result) is CoroutineType:
+            result = self._enter(_returned, {"steps": self._drive(result, turn)})
+        reply = self._pack(result, last=True)
+        turn.give(reply)
+        return reply
+
+    def _drive(self, body: Any, turn: Turn) -> Generator[Any, None, Any]:
+        return self.service.loop.drive(body, self.deadline, turn)
+
+    def _converse(
+        self, method: Method, inputs: dict[str, Any], turn: Turn
+    ) -> Generator[Message, None, Message]:
+        """A stream takes its turn item by item. Returns the last reply."""
+        turn.runner = threading.current_thread()
+        items = self._enter(method.function, inputs)
+        if type(items) is AsyncGeneratorType:
+            items = self._drive(items, turn)
+        elif type(items) is not GeneratorType:
+            return self._last(items, turn)
+        try:
+            while (item := self._enter(_next, {"items": items})) is not END:
+                reply = self._pack(item, last=False)
+                del item
+                turn.give(reply)
+                try:
+                    yield reply
+                finally:
+                    turn.resume()
+                self.link_deadline.check()
+        finally:
+            try:
+                self._enter(items.close, {})
+            except Error:  # It has been logged, and the call has an outcome already.
+                pass
+            turn.give()
+        return self.encode_end()
+
+    def _enter(self, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """Run some of the handler's code."""
         try:
             return self._scope.run(function, **inputs)
         except BaseException as error:
             if isinstance(error, Error) and not error.from_call:
                 raise
+            if isinstance(error, CancelledError | DeadlineExceededError):
+                self.deadline.check()  # A nested call that ended with this one is no failure.
             lines = "".join(traceback.format_exception(error)).splitlines()
-            _log.error("%s failed\n%s", method.name, "\n".join(map(errors.printable, lines)))
+            _log.error("%s failed\n%s", self.head.method, "\n".join(map(errors.printable, lines)))
             raise RemoteError.of(error) from None
+        finally:
+            inputs.clear()  # Their blocks are then reported with the reply.
 
     def _pack(self, result: Any, last: bool) -> Message:
         if self.options is not _NO_OPTIONS and (keys := wanted_outputs(self.options)) is not None:
             result = _select(result, keys)
         try:
             reply = self.encode(result, last)
-            self.link.stage(reply, self.deadline, self.head.on_host)
-        except (errors.ResourceExhaustedError, errors.CancelledError, errors.DeadlineExceededError):
+            self.link.stage(reply, self.link_deadline, self.head.on_host)
+        except (ResourceExhaustedError, DeadlineExceededError):
             raise
         except Exception as error:
             _log.error("%s returned what cannot be sent: %s", self.head.method, error)
             raise RemoteError.of(error) from None
+        self.sent += reply.nbytes
         return reply
 
+    def _observe(self, started: float, error: Error | None) -> None:
+        metrics = self.service.metrics
+        if self._span is not None or metrics is not None:
+            lane, queued = self.link.lane, self._turn.queued if self._turn else 0.0
+            if self._span is not None:
+                self._span.end(lane, self.sent, self.received, queued, error)
+            if metrics is not None:
+                seconds = monotonic() - started
+                metrics.count(self.method, lane, seconds, self.sent, self.received, error)
+
+    def _read(self, head: Head, form: Form) -> Any:
+        value = self.link.recv_value(head, form, self.service.budget, self.link_deadline)
+        self.received += self.link.value_size
+        return value
+
+    def _read_item(self) -> Any:
+        assert self.reading is not None
+        assert self.method is not None
+        with self.reading:
+            if self._items_ended or self not in self.service.calls:
+                return END
+            try:
+                head = self.link.recv(self.link_deadline)
+                if head.kind != "item":
+                    raise InvalidArgumentError("only items may follow a request")
+                self._items_ended = head.last
+                return self._read(head, self.method.form) if head.root else END
+            except UnavailableError:
+                raise CancelledError("the caller has gone") from None
+
     def read_inputs(self, form: Form) -> dict[str, Any]:
-        inputs: dict[str, Any] = self.link.recv_value(
-            self.head, form, self.service.budget, self.deadline
-        )
+        inputs: dict[str, Any] = self._read(self.head, form)
         return inputs
 
     def encode(self, result: Any, last: bool) -> Message:
-        reply = encode(("result", last), result)
-        if self.options is not _NO_OPTIONS and (request_id := self.options.id):
-            reply.tail = pb.Frame(response=pb.Response(id=request_id)).SerializeToString()
-        return reply
+        return self._with_tail(encode(("result", last), result))
+
+    def encode_end(self) -> Message:
+        """The last reply of a stream, which has no value."""
+        return self._with_tail(Message(_END_OF_STREAM))
 
     def encode_error(self, error: Error) -> Message:
-        return failure(error, self.options.id)
+        return self._with_tail(failure(error))
+
+    def _with_tail(self, reply: Message) -> Message:
+        if self.options is not _NO_OPTIONS and (self.options.id or self.headers):
+            queued = self._turn.queued if self._turn and self.headers else 0.0
+            response = pb.Response(id=self.options.id, queued=queued)
+            reply.tail = pb.Frame(response=response).SerializeToString()
+        return reply
 
 
-def failure(error: Error, request_id: str = "") -> Message:
-    response = pb.Response(id=request_id, error=errors.to_wire(error), last=True)
+_END_OF_STREAM = pb.Frame(response=pb.Response(last=True)).SerializeToString()
+_LEFT = CancelledError("the caller left the stream")
+
+
+def failure(error: Error) -> Message:
+    response = pb.Response(error=errors.to_wire(error), last=True)
     return Message(pb.Frame(response=response).SerializeToString())
+
+
+def _next(items: Generator[Any, None, Any]) -> Any:
+    return next(items, END)
+
+
+def _returned(steps: Generator[Any, None, Any]) -> Any:
+    try:
+        return next(steps)
+    except StopIteration as end:
+        return end.value
 
 
 def _select(result: Any, keys: list[str | int]) -> dict[str | int, Any]:

@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
+from time import monotonic
 
-from ..transport.deadline import Deadline
+from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import ResourceExhaustedError
 from ..transport.message import Message
 
@@ -24,8 +25,8 @@ class Gate:
         self._unsent: deque[Message] = deque()
         self._lock = threading.Lock()
 
-    def enter(self, deadline: Deadline, admitted: bool = False) -> None:
-        """`admitted` is for a stream that comes back for another turn, and is never refused."""
+    def enter(self, deadline: Deadline, admitted: bool) -> float:
+        """Returns the seconds waited. A stream that has been `admitted` is never refused."""
         with self._lock:
             if self._running < self.concurrency:
                 self._running += 1
@@ -36,10 +37,19 @@ class Gate:
                 self.waiting.append(ticket)
             else:
                 raise ResourceExhaustedError(f"the method's queue is full ({self.max_queue} calls)")
+        if ticket is None and not self._unsent:
+            return 0.0
+        start = monotonic()
         if ticket is not None:
             self._wait(ticket, deadline)
-        if self._unsent:
-            self._make_room()
+        self._make_room()
+        return monotonic() - start
+
+    def try_enter(self) -> bool:
+        with self._lock:
+            free = self._running + len(self._unsent) < self.concurrency
+            self._running += free
+            return free
 
     def _wait(self, ticket: threading.Lock, deadline: Deadline) -> None:
         try:
@@ -71,3 +81,32 @@ class Gate:
                 self.waiting.popleft().release()
             else:
                 self._running -= 1
+
+
+class Turn:
+    """One call's hold on a gate."""
+
+    runner: object = None  # The thread or task that runs the handler's code.
+    queued = 0.0
+    _held = False
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    def take(self, deadline: Deadline) -> None:
+        self.queued = self._gate.enter(deadline, False)
+        self._held = True
+
+    def resume(self) -> None:
+        """It waits even for a caller that has gone: a handler's `finally` needs the turn too."""
+        self.queued += self._gate.enter(NEVER, True)
+        self._held = True
+
+    def try_resume(self) -> bool:
+        self._held = self._gate.try_enter()
+        return self._held
+
+    def give(self, reply: Message | None = None) -> None:
+        if self._held:
+            self._held = False
+            self._gate.leave(reply)

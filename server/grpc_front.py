@@ -1,4 +1,4 @@
-"""The gRPC port: set-up, the grpc lane, and plain unary calls."""
+"""Our own gRPC service: set-up, the grpc lane, and plain unary calls."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,21 +6,18 @@ from typing import Any
 import grpc
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import forks
-from ..transport.address import Address
 from ..transport.deadline import NEVER, Deadline
 from ..transport.encode import encode_inline
 from ..transport.errors import (
     CancelledError,
     Error,
     InvalidArgumentError,
-    UnavailableError,
     to_wire,
 )
-from ..transport.links.grpc import OPTIONS, SERVICE, GrpcLink
+from ..transport.links.grpc import GrpcLink
 from ..transport.message import Message
+from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
-from ..transport.workers import WORKERS
 from .dispatch import Dispatch, failure
 from .service import Service
 
@@ -29,10 +26,7 @@ class GrpcFront:
     def __init__(self, service: Service, offers: Callable[[], list[pb.LaneOffer]]) -> None:
         self._service = service
         self._offers = offers
-        forks.grpc_started = True
-        # Without this option a second server would bind the same port in silence.
-        self._server = grpc.server(WORKERS, options=[*OPTIONS, ("grpc.so_reuseport", 0)])  # type: ignore[arg-type]
-        handlers: dict[str, Any] = {
+        self.handlers: dict[str, Any] = {
             "Connect": grpc.unary_unary_rpc_method_handler(
                 self._connect, pb.ConnectRequest.FromString, pb.ConnectResponse.SerializeToString
             ),
@@ -40,27 +34,6 @@ class GrpcFront:
             "Invoke": grpc.unary_stream_rpc_method_handler(self._invoke),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, handlers)]
-        )
-
-    def bind(self, address: Address) -> Address:
-        """Bind the host's first address, and return it with the port that it got."""
-        host = min(address.resolve(), key=lambda host: ":" in host)
-        try:
-            port = self._server.add_insecure_port(str(Address(host, address.port)))
-        except RuntimeError:
-            raise UnavailableError(
-                f"cannot listen on {address}: the port is in use, or the host is not this machine"
-            ) from None
-        return Address(address.host, port)
-
-    def start(self) -> None:
-        self._server.start()
-
-    def stop(self, grace: float) -> Callable[[], object]:
-        """Refuse new RPCs, and cancel the others after `grace`. Returns what waits for the end."""
-        return self._server.stop(grace).wait
 
     def _connect(self, request: pb.ConnectRequest, context: Any) -> pb.ConnectResponse:
         if request.protocol < PROTOCOL:
@@ -68,6 +41,9 @@ class GrpcFront:
                 grpc.StatusCode.UNIMPLEMENTED,
                 f"the client speaks protocol {request.protocol}, and this server {PROTOCOL}",
             )
+        metrics = self._service.metrics
+        if metrics is not None:
+            metrics.count_fallbacks(request.fallbacks[:8], [offer.lane for offer in self._offers()])
         ticket, secret = self._service.issuer.issue()
         return pb.ConnectResponse(
             protocol=PROTOCOL,
@@ -75,12 +51,14 @@ class GrpcFront:
             ticket=ticket,
             secret=secret,
             lanes=self._offers(),
+            counts_fallbacks=metrics is not None,
         )
 
     def _call(self, request: pb.Request, context: Any) -> bytes:
-        link = _RpcLink(iter([pb.Frame(request=request).SerializeToString()]), context)
+        request.kind = pb.CALL_KIND_UNSPECIFIED
+        link = RpcLink(iter([pb.Frame(request=request).SerializeToString()]), context)
         call = _PlainDispatch(self._service, link, link.recv(NEVER), context.peer())
-        (reply,) = _timed(call, context).replies()
+        (reply,) = from_rpc(call, context).replies()
         if call.error is not None:
             context.abort(*call.error)
         return reply.head
@@ -89,7 +67,7 @@ class GrpcFront:
         return self._exchange(iter([request]), context)
 
     def _exchange(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        link = _RpcLink(requests, context)
+        link = RpcLink(requests, context)
         try:
             head = link.recv(NEVER)
             if head.root != "inputs":
@@ -98,16 +76,18 @@ class GrpcFront:
             yield failure(error).head
             return
         call = Dispatch(self._service, link, head, context.peer())
-        for reply in _timed(call, context).replies():
+        for reply in from_rpc(call, context).replies():
             yield from link.split(reply)
 
 
-def _timed(call: Dispatch, context: Any) -> Dispatch:
-    call.deadline = call.deadline.within(context.time_remaining())
+def from_rpc(call: Dispatch, context: Any) -> Dispatch:
+    """Give a call the deadline and the trace headers of its RPC."""
+    call.limit(context.time_remaining())
+    call.headers = {key: text for key, text in context.invocation_metadata() if key in HEADERS}
     return call
 
 
-class _RpcLink(GrpcLink):
+class RpcLink(GrpcLink):
     def __init__(self, requests: Iterator[bytes], context: Any) -> None:
         super().__init__()
         self._requests = requests
@@ -117,7 +97,7 @@ class _RpcLink(GrpcLink):
         try:
             return next(self._requests)
         except StopIteration:
-            raise InvalidArgumentError("the caller stopped sending before its last frame") from None
+            raise CancelledError("the caller stopped sending before its last frame") from None
         except grpc.RpcError as error:
             error.__traceback__ = None  # grpcio keeps the error in a cycle, and with it our blocks.
             raise CancelledError("the caller has gone") from None

@@ -6,11 +6,19 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..protos import tensorwire_pb2 as pb
 from ..transport import places
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
 from .context import Context
 from .gate import Gate
+from .stream import Stream
+
+_CALL_KINDS = {
+    "call": (pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM),
+    "stream": (pb.CALL_KIND_STREAM,),
+    "duplex": (pb.CALL_KIND_DUPLEX,),
+}
 
 
 class Method:
@@ -20,12 +28,18 @@ class Method:
         self.form = form
         self.gate = gate
         self.context_name: str | None = None
+        self.stream_name: str | None = None
         self.takes_any = False
         self.inputs: list[str] = []
         self.required: set[str] = set()
         for parameter in inspect.signature(function).parameters.values():
             self._add(parameter)
         self._known = set(self.inputs)
+        code = _code(function)
+        yields = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
+        # How a client calls it. A method with one result is also a stream of one item.
+        self.verb = "duplex" if self.stream_name else "stream" if yields else "call"
+        self.call_kinds = _CALL_KINDS[self.verb]
 
     def _add(self, parameter: inspect.Parameter) -> None:
         required = parameter.default is parameter.empty
@@ -38,8 +52,10 @@ class Method:
             )
         elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
             pass
-        elif Context in _annotated(self.function, parameter):
+        elif Context in (hints := _annotated(self.function, parameter)):
             self.context_name = parameter.name
+        elif Stream in hints:
+            self.stream_name = parameter.name
         else:
             self.inputs.append(parameter.name)
             if required:
@@ -50,7 +66,8 @@ class Method:
         if inputs.keys() == self.required:
             return
         for name in inputs:
-            fits = name in self._known or (self.takes_any and name != self.context_name)
+            reserved = name in (self.context_name, self.stream_name)
+            fits = name in self._known or (self.takes_any and not reserved)
             if not (fits and isinstance(name, str)):
                 raise self._misfit(f"takes no input {places.quote(name)}")
         if missing := self.required - inputs.keys():
@@ -63,6 +80,7 @@ class Method:
     def describe(self) -> dict[str, Any]:
         return {
             "doc": inspect.getdoc(self.function) or "",
+            "kind": self.verb,
             "inputs": {name: {"required": name in self.required} for name in self.inputs},
             "any_inputs": self.takes_any,
             "framework": self.form.framework,
@@ -72,16 +90,22 @@ class Method:
         }
 
 
+def _code(function: Callable[..., Any]) -> Any:
+    """The function inside partials, decorators and callable objects."""
+    target = inspect.unwrap(getattr(function, "func", function))
+    return target if inspect.isroutine(target) else target.__call__
+
+
 def _annotated(function: Callable[..., Any], parameter: inspect.Parameter) -> tuple[Any, ...]:
     """The classes in a parameter's annotation, which may be a string, a union or a generic."""
-    target = inspect.unwrap(getattr(function, "func", function))
-    names = getattr(target if inspect.isroutine(target) else target.__call__, "__globals__", {})
+    names = getattr(_code(function), "__globals__", {})
     holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
         hint = typing.get_type_hints(holder, names)["hint"]
     except Exception:  # A name that only a type checker imports, or not a type at all.
-        last = str(parameter.annotation).strip("'\"").split(".")
-        return (Context,) if last[-1] == "Context" and last[0] in ("tw", "tensorwire") else ()
+        module, _, name = str(parameter.annotation).strip("'\"").partition(".")
+        ours = module in ("tw", "tensorwire")
+        return tuple(kind for kind in (Context, Stream) if ours and kind.__name__ == name)
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return typing.get_args(hint)
     return (typing.get_origin(hint) or hint,)

@@ -3,16 +3,21 @@
 import platform
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..transport import builtin, limits, places
+from ..transport import builtin, limits, places, usage
 from ..transport.errors import InvalidArgumentError, NotFoundError, UnavailableError
 from ..transport.form import Form
 from ..transport.links.handshake import Issuer
+from ..transport.links.session import Session
 from ..transport.memory.block import Budget
 from ..transport.version import PROTOCOL, VERSION
 from .gate import Gate
+from .loop import Loop
 from .method import Method
+
+if TYPE_CHECKING:
+    from .metrics import Metrics
 
 
 def going_away() -> UnavailableError:
@@ -25,9 +30,13 @@ class Service:
         self.issuer = Issuer()
         self.draining = False
         self.calls: set[object] = set()
+        self.loop = Loop()
+        self.metrics: Metrics | None = None
+        self.sessions: dict[bytes, tuple[str, Session]] = {}  # Of the shm lane, with their peers.
         self._info = info
         self._methods: dict[str, Method] = {}
         self.add_builtin(builtin.DESCRIBE, self._describe)
+        self.add_builtin(builtin.STATS, self._stats)
         self.add_builtin(builtin.ECHO, lambda payload: payload)
 
     def add(self, method: Method) -> None:
@@ -49,6 +58,15 @@ class Service:
     def own_methods(self) -> dict[str, Method]:
         methods = list(self._methods.items())
         return {name: method for name, method in methods if not name.startswith(builtin.PREFIX)}
+
+    def _stats(self) -> dict[str, Any]:
+        sessions = list(self.sessions.values())
+        return {
+            "calls": len(self.calls) - 1,
+            "held": self.budget.held(),
+            "pools": usage.summarize(),
+            "peers": [{"peer": peer, "pools": session.usage()} for peer, session in sessions],
+        }
 
     def _describe(self) -> dict[str, Any]:
         return {

@@ -29,7 +29,7 @@ class ShmFront(SocketFront):
 
     def __init__(self, service: Service, folder: Path | None) -> None:
         super().__init__(service)
-        self._sessions: dict[bytes, Session] = {}
+        self._sessions = service.sessions
         self._file: Path | None = None
         name = f"tensorwire-{token_hex(8)}"
         try:
@@ -69,8 +69,9 @@ class ShmFront(SocketFront):
         handshake = self.handshake(sock)
         key = handshake.answer(self.service.issuer)
         pid, uid = peer_credentials(sock)
+        peer = f"unix:pid={pid},uid={uid}"
         if key:
-            session = self._sessions.get(key)
+            _, session = self._sessions.get(key, ("", None))
             if session is None:
                 raise UnavailableError("the session has ended")
             handshake.welcome(key)
@@ -79,10 +80,11 @@ class ShmFront(SocketFront):
             ours, theirs = map(forks.own, socket.socketpair(type=socket.SOCK_SEQPACKET))
             with theirs:  # If it never reaches the client, closing it ends the session.
                 limit, forget = self.service.budget.limit // 2, partial(self._sessions.pop, key)
-                session = self._sessions[key] = Session(ours, uid, limit, forget)
+                session = Session(ours, uid, limit, forget)
+                self._sessions[key] = peer, session
                 handshake.welcome(key)
                 handshake.send_socket(theirs)
-        return ShmLink(sock, session), f"unix:pid={pid},uid={uid}"
+        return ShmLink(sock, session), peer
 
     def drain(self) -> None:
         super().drain()
@@ -91,7 +93,7 @@ class ShmFront(SocketFront):
 
     def stop(self) -> None:
         super().stop()
-        sessions = list(self._sessions.values())
+        sessions = [session for _, session in list(self._sessions.values())]
         for session in sessions:
             session.close()
         deadline = NEVER.within(0 if self.service.calls else _GOODBYE_SECONDS)

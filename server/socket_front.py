@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import forks
@@ -34,6 +34,10 @@ class SocketFront(Chore):
         self._links: set[SocketLink] = set()
         self._idle: set[SocketLink] = set()
 
+    def _prepare(self, sock: socket.socket) -> Any:
+        """Set up a socket that was just accepted, without waiting."""
+        return sock
+
     def _admit(self, sock: socket.socket) -> tuple[SocketLink, str]:
         """Shake hands. Returns the link, and the peer's name."""
         raise NotImplementedError
@@ -48,7 +52,7 @@ class SocketFront(Chore):
 
     def _accept(self, listener: socket.socket) -> None:
         try:
-            sock = forks.own(listener.accept()[0])
+            sock = self._prepare(forks.own(listener.accept()[0]))
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # Out of descriptors. The listener stays readable, so rest it.
@@ -111,12 +115,25 @@ class SocketFront(Chore):
             self._idle.discard(link)
         call = Dispatch(self.service, link, head, peer)
         replies = call.replies()
+        two_way = head.call_kind == pb.CALL_KIND_DUPLEX
         try:
             for reply in replies:
-                link.send(reply, call.deadline)
+                link.send(reply, call.link_deadline)
+        except BaseException:
+            link.abort()
+            raise
         finally:
             replies.close()
-        return True
+            if two_way:
+                self._see_off(link, call.reading or contextlib.nullcontext())
+        return not two_way
+
+    def _see_off(self, link: SocketLink, reading: contextlib.AbstractContextManager[Any]) -> None:
+        """Read until the caller closes. Closing on unread items could lose the last replies."""
+        link.abort(socket.SHUT_WR)
+        with reading, contextlib.suppress(Error):
+            while True:
+                link.recv(NEVER)
 
     def drain(self) -> None:
         """Take no more calls. `service.draining` is set already."""

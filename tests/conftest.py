@@ -1,4 +1,5 @@
 import gc
+from uuid import uuid4
 
 import pytest
 import tensorwire as tw
@@ -36,6 +37,12 @@ def server():
 def client(server, lane):
     with tw.connect(server.address, lane=lane) as client:
         yield client
+
+
+@pytest.fixture
+def key():
+    """A name for counters and gates on the shared server."""
+    return uuid4().hex
 
 
 @pytest.fixture

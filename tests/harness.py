@@ -149,6 +149,10 @@ def echo(client, value, **options):
     return client.call("echo", {"value": value}, **options)
 
 
+def count(client, key):
+    return client.call("count", {"key": key})
+
+
 @contextlib.contextmanager
 def served(lane, app="basic", **settings):
     """A server of its own, and a client of it."""

@@ -2,7 +2,6 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from uuid import uuid4
 
 import grpc
 import numpy as np
@@ -10,16 +9,7 @@ import pytest
 import tensorwire as tw
 from tensorwire.protos import tensorwire_pb2 as pb
 
-from .harness import MiB, assert_same, echo, eventually, random_bytes, served
-
-
-@pytest.fixture
-def key():
-    return uuid4().hex
-
-
-def count(client, key):
-    return client.call("count", {"key": key})
+from .harness import MiB, assert_same, count, echo, eventually, random_bytes, served
 
 
 def test_inputs_are_keyword_arguments(client):

@@ -21,3 +21,26 @@ def test_resnet_with_small_random_weights():
     lines = run_script(script).splitlines()
     assert lines[0].startswith("27 tensors by shm")
     assert lines[-1] == "5 images"
+
+
+def run_example(name):
+    return run_script(
+        f"sys.exit(os.spawnl(os.P_WAIT, sys.executable, sys.executable, 'examples/{name}.py'))"
+    ).splitlines()
+
+
+def test_each_robot_has_its_own_state():
+    assert run_example("robot_policy") == [
+        "robot 1 by shm: action 123",
+        "robot 2 by shm: action 223",
+    ]
+
+
+def test_the_pipeline_makes_one_trace():
+    assert run_example("traced_pipeline") == [
+        "[0.2 0.2]",
+        "preprocess (client): 301056 bytes sent by shm",
+        "  preprocess (server): 8 bytes sent by shm",
+        "    score (client): 1204224 bytes sent by shm",
+        "      score (server): 8 bytes sent by shm",
+    ]

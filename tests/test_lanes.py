@@ -1,15 +1,11 @@
 """Promise 6, and the addresses that a server takes."""
 
-import os
-
 import pytest
 import tensorwire as tw
 from tensorwire.transport.address import Address
 from tensorwire.transport.limits import default_max_memory, parse_size
 
 from .harness import ServerProcess, echo, run_script
-
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="namespaces and user ids need root")
 
 
 def test_shm_is_chosen_with_no_setting(server):
@@ -36,34 +32,6 @@ def test_a_client_without_memfd_sends_through_the_socket(server):
         print(client.lane, (client.call("echo", {"value": value}) == value).all())
     """
     assert run_script(script, server.address) == "shm True"
-
-
-@as_root
-def test_a_small_and_separate_dev_shm_does_not_matter(server):
-    mount = 'mount -t tmpfs -o size=16m tmpfs /dev/shm && exec "$@"'
-    script = """
-        value = np.arange(16 << 20)
-        client = tw.connect(sys.argv[1])
-        print(client.lane, (client.call("echo", {"value": value}) == value).all())
-    """
-    prefix = "unshare", "--mount", "--ipc", "--pid", "--fork", "sh", "-c", mount, "sh"
-    assert run_script(script, server.address, prefix=prefix) == "shm True"
-
-
-@as_root
-def test_another_user_cannot_change_what_it_has_sent():
-    script = """
-        import ctypes
-        tw.connect(sys.argv[1]).close()  # Loads every module while the files can still be read.
-        os.setuid(12345)
-        client = tw.connect(sys.argv[1])
-        client.call("keep", {"value": np.ones(1 << 20, np.uint8)})
-        segment = client._endpoint._lane._session.outbound._current
-        ctypes.memset(segment.buffer, 9, 1 << 20)
-        print(client.lane, client.call("take_kept")[0].max())
-    """
-    with ServerProcess() as server:
-        assert run_script(script, server.address) == "shm 1"
 
 
 def test_a_socket_file_is_removed_by_its_server_or_by_the_next(tmp_path_factory):

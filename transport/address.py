@@ -38,5 +38,9 @@ class Address(NamedTuple):
             raise UnavailableError(f"cannot look up {self.host!r}: {error}") from None
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
+    def numeric(self) -> str:
+        """The one host to listen on: IPv4, if the name has both."""
+        return min(self.resolve(), key=lambda host: ":" in host)
+
     def is_loopback(self) -> bool:
         return all(ipaddress.ip_address(host).is_loopback for host in self.resolve())

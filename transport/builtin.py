@@ -2,4 +2,5 @@
 
 PREFIX = "tensorwire."
 DESCRIBE = PREFIX + "describe"
+STATS = PREFIX + "stats"
 ECHO = PREFIX + "echo"

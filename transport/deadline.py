@@ -40,16 +40,18 @@ class Deadline:
     def is_over(self) -> bool:
         return self.at <= monotonic() or (self.is_cancelled is not None and self.is_cancelled())
 
+    def nap(self) -> float:
+        """How many seconds to sleep before asking again whether the wait is over."""
+        longest = _LONGEST_NAP if self.is_cancelled is None else _WATCH_INTERVAL
+        return max(0.0, min(self.at - monotonic(), longest))
+
     def check(self) -> float:
-        """Raise if the wait is over. Otherwise, how many seconds to sleep before asking again."""
-        left = self.at - monotonic()
-        if left <= 0:
+        """Raise if the wait is over. Otherwise, `nap`."""
+        if not (nap := self.nap()):
             raise DeadlineExceededError("the timeout passed")
-        if self.is_cancelled is None:
-            return min(left, _LONGEST_NAP)
-        if self.is_cancelled():
+        if self.is_cancelled is not None and self.is_cancelled():
             raise CancelledError("the caller has gone")
-        return min(left, _WATCH_INTERVAL)
+        return nap
 
     def wait(self, future: Future[T]) -> T:
         """The future's result. It is left running if the deadline comes first."""

@@ -110,6 +110,18 @@ def from_wire(wire: pb.Error) -> Error:
     return error
 
 
+def of_call(error: Error) -> Error:
+    error.from_call = True
+    return error
+
+
+def summary(error: Error) -> Error:
+    """A copy to keep or raise again, without the traceback and all that its frames hold."""
+    twin = type(error).__new__(type(error), *error.args)
+    vars(twin).update(vars(error))
+    return twin
+
+
 def printable(text: str) -> str:
     """A peer's text, with whatever a terminal or a log would act on written as an escape."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_MAX_MESSAGE])

@@ -3,8 +3,8 @@
 from google.protobuf.message import DecodeError
 
 from ..protos import tensorwire_pb2 as pb
-from .errors import InvalidArgumentError
-from .limits import check_tensor_count
+from .errors import Error, InvalidArgumentError
+from .limits import QUICK_COPY, check_tensor_count
 from .memo import Memo
 from .plan import Plan
 
@@ -43,6 +43,14 @@ class Head:
     def make_plan(self) -> Plan:
         self.plan = Plan(self.frame, self.root or "frame", self.sizes)
         return self.plan
+
+    def is_light(self) -> bool:
+        """Whether building the value copies little, once its parts are there."""
+        try:
+            plan = self.plan or self.make_plan()
+        except Error:
+            return True
+        return not plan.placed and plan.copied <= QUICK_COPY
 
 
 _HEADS: Memo[bytes, Head] = Memo()

@@ -16,6 +16,9 @@ MAX_VALUES = 4_000_000
 MAX_HEADER = 64 * MiB
 MAX_OPTIONS = MiB  # The id, metadata and outputs of a request.
 
+SILENCE = 20  # Seconds until a peer that answers nothing at all counts as lost.
+
+QUICK_COPY = MiB  # An event loop may copy this much itself: a thread takes as long to wake.
 SMALL = 64 * KiB  # A tensor of this size or more has a block of memory to itself.
 
 

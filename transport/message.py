@@ -166,5 +166,11 @@ class Message:
         self.ballast = 0
         self.shipment: Any = None  # The parts that go by CUDA IPC.
 
+    def copy(self) -> "Message":
+        """Of a message that has not been staged."""
+        twin = Message(self.head, self.inline, self.parts, self.nbytes)
+        twin.tail = self.tail
+        return twin
+
     def unsent(self) -> list[Unsent]:
         return [rest for rest in (self.body, self.shipment) if rest is not None and rest.remaining]

@@ -44,19 +44,8 @@ class Leaf(NamedTuple):
 class Plan(Tally):
     """Every node has a slot, and the items of a container have adjacent ones."""
 
-    __slots__ = (
-        "_containers",
-        "_copied",
-        "_ends",
-        "_sizes",
-        "_template",
-        "leaves",
-        "placed",
-        "root",
-    )
-
     def __init__(self, frame: pb.Frame, root: str, sizes: Sequence[int]) -> None:
-        self.depth = self.values = self._copied = 0
+        self.depth = self.values = self.copied = self.nbytes = 0
         self.root = root
         self.placed = False  # Some tensor was on a GPU, or placed by name.
         self.leaves: list[Leaf] = []
@@ -128,11 +117,13 @@ class Plan(Tally):
         gpu, committed = tensor.gpu, tensor.committed
         if gpu or committed:
             self.placed = True
-        in_place = whole or (part > 0 and not start % ALIGNMENT and self._copied > _COPY_OUT)
-        if not in_place:
-            self._copied += size
-        place = part, start, start + size, data, in_place
         numeric = kind == "tensor" and dtype.itemsize > 0
+        stays = whole or (part > 0 and not start % ALIGNMENT and self.copied > _COPY_OUT)
+        in_place = numeric and stays
+        self.nbytes += size
+        if not in_place:
+            self.copied += size
+        place = part, start, start + size, data, in_place
         leaf = Leaf(slot, path, kind, dtype, shape, *place, numeric, gpu, committed)
         self.leaves.append(leaf)
 

@@ -1,5 +1,6 @@
 """The grpc lane: one RPC for each call, and no state between calls."""
 
+import threading
 from concurrent.futures import Future
 
 from ...transport.deadline import Deadline
@@ -34,6 +35,7 @@ class _RpcLink(GrpcLink):
         self._channel = channel
         self._rpc: Rpc | None = None
         self._pending: Future[bytes | None] | None = None
+        self._prefetching = threading.Lock()
         self._aborted = self._finished = False
 
     def send(self, message: Message, deadline: Deadline) -> None:
@@ -49,6 +51,8 @@ class _RpcLink(GrpcLink):
                     self._rpc.cancel()
                 if whole:
                     return
+            if self.two_way:
+                self._prefetch()  # gRPC tells a sender of the end only once all has been read.
             if not all(self._rpc.send(piece, deadline) for piece in pieces):
                 if self.two_way:
                     raise UnavailableError("the call has ended")
@@ -57,21 +61,25 @@ class _RpcLink(GrpcLink):
         finally:
             pieces.close()
 
+    def _prefetch(self) -> Future[bytes | None] | None:
+        with self._prefetching:
+            if self._pending is None and self._rpc is not None:
+                self._pending = WORKERS.submit(self._rpc.recv)
+            return self._pending
+
     def wait(self, deadline: Deadline) -> None:
-        if self._pending is None and self._rpc is not None:
-            self._pending = WORKERS.submit(self._rpc.recv)
-        if self._pending is not None:
-            deadline.wait(self._pending)
+        if (pending := self._prefetch()) is not None:
+            deadline.wait(pending)
 
     def _next_message(self, deadline: Deadline) -> bytes:
         if self._rpc is None:
             raise CancelledError("the call was never sent")
-        if deadline.is_cancelled is not None:  # gRPC itself keeps only the time.
-            self.wait(deadline)
         try:
+            if self.two_way or deadline.is_cancelled is not None:  # gRPC keeps only the time.
+                self.wait(deadline)
             data = self._rpc.recv() if self._pending is None else self._pending.result()
         except Error as error:
-            self.may_have_arrived = error.may_have_run
+            self.may_have_arrived = error.may_have_run or not isinstance(error, UnavailableError)
             raise
         finally:
             self._pending = None

@@ -1,12 +1,12 @@
 """What a client needs from a lane: a link for each call."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ...protos import tensorwire_pb2 as pb
 from ...transport.deadline import Deadline
-from ...transport.errors import UnavailableError, printable
+from ...transport.errors import UnauthenticatedError, UnavailableError, printable
 from ...transport.links.link import Link
 from ...transport.steward import IDLE_PERIOD, STEWARD, Chore
 from ..channel import Channel
@@ -20,6 +20,8 @@ class Setup:
     settings: Settings
     offer: pb.ConnectResponse
     channel: Channel
+    seconds: float = 0.0  # How long the call took.
+    reasons: dict[str, str] = field(default_factory=dict)  # Why each faster lane is not used.
 
     def offered(self, lane: str) -> pb.LaneOffer:
         for offer in self.offer.lanes:
@@ -41,6 +43,7 @@ class Lane(Chore):
     def __init__(self, setup: Setup, deadline: Deadline) -> None:
         STEWARD.start()
         self.setup = setup
+        self.max_memory = setup.offer.max_memory
         self.retired = False
         self.busy: set[Link] = set()
         self._idle: list[Link] = []
@@ -60,10 +63,20 @@ class Lane(Chore):
         return f"it needs the shm lane, and this is {self.name}"
 
     def take(self, deadline: Deadline) -> Link:
+        link = self.take_idle()
+        if link is None:
+            try:
+                link = self._open(deadline)
+            except UnauthenticatedError as error:  # Another server has its address by now.
+                raise UnavailableError(str(error)) from None
+            self.busy.add(link)
+        return link
+
+    def take_idle(self) -> Link | None:
         try:
             link = self._idle.pop()
         except IndexError:
-            link = self._open(deadline)
+            return None
         if len(self._idle) < self._least_idle:
             self._least_idle = len(self._idle)
         self.busy.add(link)

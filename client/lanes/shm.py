@@ -7,7 +7,7 @@ import sys
 
 from ...transport import forks
 from ...transport.deadline import Deadline
-from ...transport.errors import UnavailableError, printable
+from ...transport.errors import ResourceExhaustedError, UnavailableError, printable
 from ...transport.limits import default_max_memory
 from ...transport.links.handshake import SECONDS, Handshake
 from ...transport.links.link import Link
@@ -55,7 +55,10 @@ class ShmLane(Lane):
 
     def _dial(self, deadline: Deadline) -> socket.socket:
         for path in self._paths:
-            sock = forks.own(socket.socket(socket.AF_UNIX))
+            try:
+                sock = forks.own(socket.socket(socket.AF_UNIX))
+            except OSError as error:
+                raise ResourceExhaustedError(f"cannot open a socket: {error}") from None
             try:
                 sock.settimeout(min(SECONDS, max(deadline.check(), 1.0)))
                 sock.connect(path)

@@ -10,7 +10,10 @@ import tensorwire as tw
 
 app, address, settings = sys.argv[1:]
 module = importlib.import_module(f".{app}", __package__)
-server = tw.Server(address, **json.loads(settings))
+settings = json.loads(settings)
+if "tls" in settings:
+    settings["tls"] = tw.TLS(*settings["tls"])
+server = tw.Server(address, **settings)
 module.register(server)
 gc.disable()  # Memory must come back without it.
 server.start()

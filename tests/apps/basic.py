@@ -8,6 +8,7 @@ import numpy as np
 import tensorwire as tw
 
 from ..harness import random_bytes
+from . import streams
 
 
 def register(server):
@@ -15,6 +16,7 @@ def register(server):
     counts = collections.Counter()
     gates = collections.defaultdict(threading.Event)
     scratch = np.zeros(6 << 20, np.int32)
+    streams.register(server, counts)
 
     @server.method(concurrency=64)
     def echo(value):

@@ -21,7 +21,7 @@ from ..harness import (
     served,
     start_script,
 )
-from ..test_lanes import as_root
+from ..hosts import as_root
 from ..test_peers import refusal
 from . import rig
 

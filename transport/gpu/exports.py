@@ -9,6 +9,7 @@ import threading
 from dataclasses import dataclass
 
 from ...protos import tensorwire_pb2 as pb
+from .. import forks, usage
 from ..errors import ResourceExhaustedError
 from ..limits import MiB
 from ..memory.block import SEGMENT_SHIFT
@@ -38,6 +39,8 @@ class _Slab:
 class Exports(Chore):
     """A slab is freed only once the peer has closed it: the other order is undefined in CUDA."""
 
+    kind = "gpu_export"
+
     def __init__(self, notices: Notices) -> None:
         self.changed = threading.Condition()
         self._notices = notices
@@ -45,6 +48,16 @@ class Exports(Chore):
         self._blocks: dict[int, tuple[_Slab, int, int, object]] = {}
         self._numbers = itertools.count(1)
         self._period_end = 0.0
+        usage.register(self)
+        forks.in_child(self, Exports._forget)
+
+    def _forget(self) -> None:
+        self.changed, self._slabs, self._blocks = threading.Condition(), {}, {}
+
+    def usage(self) -> tuple[int, int]:
+        with self.changed:
+            in_use = sum(size for _, _, size, _ in self._blocks.values())
+            return in_use, sum(slab.size for slab in self._slabs.values()) - in_use
 
     def take(self, device: int, size: int, holder: object) -> tuple[int, int] | None:
         """A block's id and its pointer, or None if the pool is full."""

@@ -17,6 +17,7 @@ from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
 from ..limits import MiB
 from ..message import Message, Part, Unsent
+from ..usage import FALLBACKS
 from ..view import View, address
 from .copies import GpuPart, Stream, assign, wait_for
 from .exports import GPU_ALIGNMENT, Exports
@@ -93,6 +94,7 @@ class Shipment(Unsent):
 
     def _spill(self) -> None:
         """Send the next piece through the host."""
+        FALLBACKS["cuda-ipc", "no_room"] += 1
         piece = self._pieces.popleft()
         size = piece.array.nbytes
         host = View(np.empty(piece.array.shape, piece.array.dtype), piece.dtype)

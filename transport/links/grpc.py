@@ -7,7 +7,7 @@ from ...protos import tensorwire_pb2 as pb
 from ..deadline import NEVER, Deadline
 from ..errors import InvalidArgumentError
 from ..head import Head, parse_frame, read_head
-from ..limits import MAX_HEADER, MiB
+from ..limits import MAX_HEADER, SILENCE, MiB
 from ..message import CHUNK, Message
 from .link import Link
 
@@ -18,6 +18,10 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", MAX_HEADER + ONE_FRAME + 16),
     ("grpc.http2.max_frame_size", 4 * MiB),
     ("grpc.http2.lookahead_bytes", 4 * MiB),
+    ("grpc.keepalive_time_ms", 500 * SILENCE),
+    ("grpc.keepalive_timeout_ms", 500 * SILENCE),
+    ("grpc.http2.ping_timeout_ms", 500 * SILENCE),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 # grpcio copies each message through malloc. glibc maps or trims such sizes anew every time, and

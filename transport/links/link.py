@@ -33,6 +33,7 @@ class Link:
     may_have_arrived = True
     # Set by a caller before its request, if more frames will follow that.
     two_way = False
+    value_size = 0  # The bytes of the tensors in the last value that was received.
 
     def __init__(self) -> None:
         # Of the last frame: what has the fields that vary from call to call, if it has any.
@@ -50,6 +51,10 @@ class Link:
         """When this ends, nothing reads the message's tensors. After an error, close the link."""
         raise NotImplementedError
 
+    def try_send(self, message: Message, deadline: Deadline) -> bool:
+        """Send the message if that is short and cannot block. Otherwise leave it as it is."""
+        return False
+
     def wait(self, deadline: Deadline) -> None:
         """Wait for the start of a frame. Running out of time does the link no harm."""
         raise NotImplementedError
@@ -60,6 +65,7 @@ class Link:
     def recv_value(self, head: Head, form: Form, budget: Budget, deadline: Deadline) -> Any:
         plan = head.plan or head.make_plan()  # Every shape is checked before memory is taken.
         parts: list[Any] = [self._inline]
+        self.value_size = plan.nbytes
         if plan.placed or form.device is not None:
             placement = Placement(plan, form, head.sizes)
             self._claim(head, parts, placement.targets, budget, deadline)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...protos import tensorwire_pb2 as pb
-from .. import forks
+from .. import forks, usage
 from ..errors import Error, UnavailableError
 from ..gpu.ipc import Ipc
 from ..memory.inbound import Inbound
@@ -52,6 +52,9 @@ class Session:
         self._links = 0
         self._closing = self._shut = self._peer_shut = False
         STEWARD.watch(control, self._on_readable)
+
+    def usage(self) -> dict[str, dict[str, int]]:
+        return usage.summarize([self.outbound, self.inbound, self.ipc.exports])
 
     def attach(self) -> None:
         with forks.LOCK:

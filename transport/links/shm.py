@@ -8,14 +8,16 @@ from typing import Any
 from ..deadline import NEVER, Deadline
 from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
+from ..form import Form
 from ..gpu.copies import GpuPart
 from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
-from ..limits import KiB, MiB
+from ..limits import QUICK_COPY, KiB, MiB
 from ..memory.block import OFFSET_MASK, SEGMENT_SHIFT, Budget
 from ..memory.copying import Copy, copy_all
 from ..memory.private import PRIVATE
 from ..message import Body, Message, Part
+from ..usage import FALLBACKS
 from ..view import View
 from .link import BY_CUDA_IPC
 from .session import Session
@@ -63,12 +65,15 @@ class ShmLink(SocketLink):
                 if type(part) is GpuPart:
                     direct = not on_host and not self._session.ipc.why_not(part.device, deadline)
                     blocks.append(BY_CUDA_IPC if direct else 0)
+                    if not (direct or on_host):
+                        FALLBACKS["cuda-ipc", "unproven"] += 1
                     (shipped if direct else streamed).append(part)
                 elif taken := take(part.size, total):
                     blocks.append(taken[0])
                     copies += part.copies(taken[1], taken[0] & OFFSET_MASK)
                     shared += part.size
                 else:
+                    FALLBACKS["shm", "no_room"] += 1
                     blocks.append(0)
                     streamed.append(part)
             copy_all(copies, shared)
@@ -85,6 +90,23 @@ class ShmLink(SocketLink):
         message.blocks, message.parts = blocks, ()
         if streamed:
             message.body = Body(streamed)
+
+    def _try_stage(self, message: Message) -> bool:
+        if not message.parts:
+            return True
+        if message.nbytes > QUICK_COPY or GpuPart in map(type, message.parts):
+            return False
+        trial = message.copy()
+        self.stage(trial, NEVER)
+        if trial.body is not None:
+            self._outbound.give_back(trial.blocks)
+            return False
+        message.parts, message.blocks, message.ballast = (), trial.blocks, trial.ballast
+        return True
+
+    def is_light(self, head: Head, form: Form) -> bool:
+        copied = not self._session.same_user and head.nbytes > QUICK_COPY
+        return not copied and SocketLink.is_light(self, head, form)
 
     def send(self, message: Message, deadline: Deadline) -> None:
         try:

@@ -9,6 +9,7 @@ import struct
 
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from ..form import Form
 from ..head import Head, parse_frame, read_head
 from ..limits import MAX_HEADER, MiB, format_size
 from ..message import Body, Message
@@ -29,6 +30,8 @@ def lost(error: OSError | None = None) -> UnavailableError:
 
 
 class SocketLink(Link):
+    writable_room = 1 << 15  # A socket that polls as writable takes this much without blocking.
+
     def __init__(self, sock: socket.socket) -> None:
         super().__init__()
         self.sock = sock
@@ -46,6 +49,17 @@ class SocketLink(Link):
         finally:
             if message.body is not None:
                 message.body.finish()
+
+    def try_send(self, message: Message, deadline: Deadline) -> bool:
+        size = len(message.head) + len(message.tail) + len(message.inline)
+        if size > self.writable_room or not self._writable.poll(0) or not self._try_stage(message):
+            return False
+        self.send(message, deadline)
+        return True
+
+    def _try_stage(self, message: Message) -> bool:
+        """Stage the message if that is short and leaves it no body."""
+        return not message.parts
 
     def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
         head, tail, inline = message.head, message.tail, message.inline
@@ -81,6 +95,45 @@ class SocketLink(Link):
             self._skip(deadline)
         if not self._buffer:
             self._buffer = self._read(_READ_AHEAD, deadline, False)
+
+    @property
+    def can_fall_silent(self) -> bool:
+        return self._readable.watch is not None
+
+    def has_news(self) -> bool:
+        """Whether `recv` would find the start of a frame, or a fault. It never blocks."""
+        if not self._buffer:
+            try:
+                self._buffer = self.sock.recv(_READ_AHEAD)
+            except BlockingIOError:
+                return self._is_silent()
+            except OSError:
+                pass
+        return True
+
+    def _is_silent(self) -> bool:
+        try:
+            if self._readable.watch is not None:
+                self._readable.watch()
+        except UnavailableError:
+            self.abort()
+            return True
+        return False
+
+    def has_header(self) -> bool:
+        """Whether `recv` has all that it needs."""
+        data = self._buffer
+        if self._owed or self._blocks or len(data) < _PREFIX:
+            return False
+        return len(data) >= _PREFIX + int(sum(_LENGTHS.unpack_from(data)))
+
+    def is_light(self, head: Head, form: Form) -> bool:
+        """Whether `recv_value` for the last frame is short and cannot block."""
+        return (
+            self._owed <= len(self._buffer)
+            and (form.device is None or form.device == "cpu")
+            and head.is_light()
+        )
 
     def recv(self, deadline: Deadline) -> Head:
         if self._owed or self._blocks:

@@ -1,9 +1,11 @@
 """Waiting for a socket: a short poll where that pays, and then sleep."""
 
+import math
 import os
 import select
 import socket
 import threading
+from collections.abc import Callable
 from time import monotonic
 
 from .. import forks
@@ -14,6 +16,7 @@ from ..memory.copying import CORES
 # A peer that stops in the middle of a frame for this many seconds is given up.
 STALL = 60.0
 
+_WATCH_INTERVAL = 5.0
 _SPIN = 200e-6
 _LONGEST_BACKOFF = 127
 
@@ -35,13 +38,15 @@ class Waiter:
     polling stops by itself when the peer is slow or the host is busy.
     """
 
-    __slots__ = ("_backoff", "_skips", "poll")
+    __slots__ = ("_backoff", "_skips", "poll", "watch")
 
     def __init__(self, sock: socket.socket, event: int) -> None:
         poller = select.poll()
         poller.register(sock, event)
         self.poll = poller.poll
         self._backoff = self._skips = 0
+        # Called now and then during a sleep, to raise if the peer has gone silent.
+        self.watch: Callable[[], None] | None = None
 
     def wait(self, deadline: Deadline, in_frame: bool = False) -> None:
         poll, lock = self.poll, _SPINNER.lock
@@ -64,11 +69,11 @@ class Waiter:
         self.sleep(deadline, in_frame)
 
     def sleep(self, deadline: Deadline, in_frame: bool = False) -> None:
-        if in_frame:
-            stalled = monotonic() + STALL
-            while not self.poll(1000 * min(deadline.check(), STALL)):
-                if monotonic() >= stalled:
-                    raise UnavailableError(f"the peer sent nothing for {STALL:.0f} s in mid-frame")
-        else:
-            while not self.poll(1000 * deadline.check()):
-                pass
+        stalled = monotonic() + STALL
+        longest = _WATCH_INTERVAL if in_frame or self.watch else math.inf
+        while not self.poll(1000 * min(deadline.nap(), longest)):
+            deadline.check()
+            if self.watch is not None:
+                self.watch()
+            if in_frame and monotonic() >= stalled:
+                raise UnavailableError(f"the peer sent nothing for {STALL:.0f} s in mid-frame")

@@ -6,7 +6,7 @@ reused lowest first, and pages go back to the system only after a period without
 
 from typing import Any
 
-from .. import forks
+from .. import forks, usage
 from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
@@ -26,13 +26,15 @@ class Segment:
         self.free = Ranges(len(buffer))
         self.blocks = 0
         self.peak = 0  # The end of the highest block handed out in this period,
-        self.touched = 0  # and ever.
+        self.touched = 0  # and of the highest free page that may be resident.
         self.untidy = False  # Some of its free pages may be resident.
         self.abandoned = False
 
 
 class Arena(Home):
     """New blocks come from one segment. When that is outgrown, it only drains."""
+
+    kind: str
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -43,6 +45,13 @@ class Arena(Home):
         self._current: Segment | None = None
         self._number = 0
         self._period_end = 0.0
+        usage.register(self)
+
+    def usage(self) -> tuple[int, int]:
+        with forks.LOCK:
+            self._reap()
+            idle = sum(segment.free.below(segment.touched) for segment in self._segments.values())
+            return self.outstanding, idle
 
     def _map(self, number: int, size: int) -> Any:
         """A new segment's buffer, or OSError."""
@@ -62,8 +71,7 @@ class Arena(Home):
             STEWARD.start()
             self.enlist()
         with forks.LOCK:
-            while self.released:
-                self._give(self.released.popleft())
+            self._reap()
             if self.outstanding + size > self._limit:
                 return None
             segment = self._current
@@ -73,7 +81,6 @@ class Arena(Home):
                 offset = segment.free.take(size)
             if offset + size > segment.peak:
                 segment.peak = offset + size
-                segment.touched = max(segment.touched, segment.peak)
             block = segment.number << SEGMENT_SHIFT | offset
             segment.blocks += 1
             self._sizes[block] = size
@@ -103,6 +110,10 @@ class Arena(Home):
                 return self._current
         return None
 
+    def _reap(self) -> None:
+        while self.released:
+            self._give(self.released.popleft())
+
     def _give(self, report: int) -> None:
         block = report & ~ABANDONED
         size = self._sizes.pop(block, 0)
@@ -119,6 +130,8 @@ class Arena(Home):
         else:
             offset = block & OFFSET_MASK
             segment.free.give(offset, offset + size)
+            if offset + size > segment.touched:
+                segment.touched = offset + size
 
     def tend(self, now: float) -> bool:
         self._trim_outgrown()
@@ -136,8 +149,7 @@ class Arena(Home):
 
     def _trim_outgrown(self) -> None:
         with forks.LOCK:
-            while self.released:
-                self._give(self.released.popleft())
+            self._reap()
             for segment in list(self._segments.values()):
                 if segment is not self._current:
                     self._trim(segment, 0)
@@ -154,6 +166,7 @@ class Arena(Home):
         segment.untidy = floor > 0
         if ranges := segment.free.cut(floor, segment.touched):
             WORKERS.start(lambda: self._discard_all(segment, ranges))
+        segment.touched = min(segment.touched, floor)
 
     def _discard_all(self, segment: Segment, ranges: list[tuple[int, int]]) -> None:
         for start, end in ranges:

@@ -34,6 +34,10 @@ class Budget:
         self.returned: deque[int] = deque()  # Finalizers append here.
         self._held = 0
 
+    def held(self) -> int:
+        self.take(())
+        return self._held
+
     def take(self, sizes: Sequence[int]) -> None:
         size = 0
         for part in sizes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .. import forks
+from .. import forks, usage
 from ..errors import InvalidArgumentError, ResourceExhaustedError
 from ..workers import WORKERS
 from . import memfd
@@ -40,6 +40,8 @@ class _Segment(memfd.Mapping):
 class Inbound(Home):
     """The peer reuses a block only after it is reported, on the next frame or by `tend`."""
 
+    kind = "shared_in"
+
     def __init__(self, notices: Notices) -> None:
         super().__init__()
         self.reports: list[int] = []
@@ -49,6 +51,12 @@ class Inbound(Home):
         self._closed = False
         forks.before(self, Inbound._freeze)
         forks.in_child(self, Inbound._forget)
+        usage.register(self)
+
+    def usage(self) -> tuple[int, int]:
+        with forks.LOCK:
+            self._reap()
+            return sum(sum(segment.live.values()) for segment in self._segments.values()), 0
 
     def add(self, number: int, fd: int | None) -> None:
         """Map a segment. If that fails, the frame that names it gets the error."""

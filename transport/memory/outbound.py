@@ -12,6 +12,8 @@ from .notices import Notices
 
 
 class Outbound(Arena):
+    kind = "shared_out"
+
     def __init__(self, notices: Notices, limit: int) -> None:
         super().__init__(limit)
         self._notices = notices

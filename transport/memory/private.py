@@ -14,6 +14,8 @@ from .libc import MAP_NORESERVE
 
 
 class PrivateArena(Arena):
+    kind = "private"
+
     def __init__(self) -> None:
         super().__init__(sys.maxsize)
         forks.in_child(self, lambda arena: setattr(arena, "enlisted", False))

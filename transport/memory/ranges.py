@@ -35,6 +35,11 @@ class Ranges:
             starts.insert(index, start)
             ends.insert(index, end)
 
+    def below(self, high: int) -> int:
+        """How many bytes are free below an offset."""
+        ranges = zip(self._starts, self._ends, strict=True)
+        return sum(max(0, min(end, high) - start) for start, end in ranges)
+
     def cut(self, low: int, high: int) -> list[tuple[int, int]]:
         """Take out, and return, all that is free between two offsets."""
         taken, kept = [], []

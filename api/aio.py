@@ -1,0 +1,6 @@
+"""The client for asyncio: the same methods and arguments, awaited."""
+
+from .client.aio import Client, connect
+from .client.aio_streams import AsyncDuplex, AsyncResults
+
+__all__ = ["AsyncDuplex", "AsyncResults", "Client", "connect"]

@@ -1,0 +1,123 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import Generator
+from typing import Any, Self, Unpack
+
+from ..transport import builtin
+from ..transport.address import DEFAULT
+from ..transport.waits import outcome, outlast
+from ..transport.workers import WORKERS
+from .aio_streams import AsyncDuplex, AsyncResults, complete, start
+from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
+from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
+from .settings import ConnectOptions
+
+
+class Client(BaseClient):
+    """Made by `connect`. It has the blocking client's methods, for one event loop at a time."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    async def _take_place(self, call: Call) -> asyncio.Semaphore:
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._places = loop, asyncio.Semaphore(MAX_IN_FLIGHT)
+        places = self._places
+        try:
+            if places.locked():
+                await asyncio.wait_for(places.acquire(), call.deadline.remaining())
+            else:
+                await places.acquire()
+        except BaseException as error:
+            if isinstance(error, TimeoutError):
+                call.expire()
+            call.close()
+            raise
+        return places
+
+    async def call(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Any:
+        """Run a method with `inputs` as its keyword arguments, and return its result."""
+        call = self._new_call(UNARY, method, inputs, options)
+        places = await self._take_place(call)
+        try:
+            return await complete(call)
+        finally:
+            places.release()
+
+    async def submit(
+        self, method: str, inputs: Inputs = None, **options: Unpack[Options]
+    ) -> asyncio.Task[Any]:
+        """Send a call, and return a task for its result. The inputs may then be overwritten."""
+        call = self._new_call(UNARY, method, inputs, options)
+        places = await self._take_place(call)
+
+        def finish(_: object = None) -> None:
+            call.close()  # A task that is cancelled before it begins runs none of its code.
+            places.release()
+
+        try:
+            await start(call)
+        except BaseException:
+            finish()
+            raise
+        call.let_go()
+        task = asyncio.create_task(complete(call))
+        task.add_done_callback(finish)
+        return task
+
+    def stream(
+        self, method: str, inputs: Inputs = None, **options: Unpack[Options]
+    ) -> AsyncResults:
+        """Run a generator method. Iterate over its items with `async for`."""
+        return AsyncResults(self._new_call(STREAM, method, inputs, options))
+
+    def duplex(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> AsyncDuplex:
+        """Open a two-way method. `inputs` are its other arguments."""
+        return AsyncDuplex(self._new_call(DUPLEX, method, inputs, options))
+
+    async def describe(self, timeout: float | None = None) -> dict[str, Any]:
+        return dict(await self.call(builtin.DESCRIBE, timeout=timeout))
+
+    async def stats(self, timeout: float | None = None) -> dict[str, Any]:
+        return dict(await self.call(builtin.STATS, timeout=timeout))
+
+    async def close(self) -> None:
+        """Cancel the calls in flight. Tensors that were received stay valid."""
+        await outlast(WORKERS.submit(self._endpoint.close))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class Connecting:
+    """Await it for the client, or use it in `async with`."""
+
+    def __init__(self, address: str, options: ConnectOptions) -> None:
+        self._address, self._options = address, options
+
+    async def __aenter__(self) -> Client:
+        making = WORKERS.submit(lambda: Client(*client_arguments(self._address, self._options)))
+        await outcome(making)
+        self._client = client = making.result()
+        connecting = WORKERS.submit(client._connect, self._options.get("wait"))
+        try:
+            await outcome(connecting)
+        except asyncio.CancelledError:
+            WORKERS.start(client._endpoint.close)
+            raise
+        connecting.result()
+        return client
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._client.close()
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self.__aenter__().__await__()
+
+
+def connect(address: str = DEFAULT, **options: Unpack[ConnectOptions]) -> Connecting:
+    """Connect to a server, on the fastest lane that works."""
+    return Connecting(address, options)

@@ -1,0 +1,86 @@
+"""What the blocking and the asyncio client share: all that needs no waiting."""
+
+import time
+import weakref
+from typing import Any
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport import errors
+from ..transport.deadline import CURRENT
+from ..transport.device import DeviceLike
+from ..transport.errors import Error, InvalidArgumentError, UnavailableError
+from ..transport.form import Form
+from ..transport.steward import STEWARD
+from .call import Call, Inputs, Options
+from .endpoint import Endpoint
+from .lanes import LANES
+from .settings import ConnectOptions, Settings
+
+# Each call in flight has a socket, and a thread at the server. One more waits for its place.
+MAX_IN_FLIGHT = 256
+
+
+class BaseClient:
+    def __init__(self, settings: Settings, framework: str | None, device: DeviceLike | None):
+        self._form = Form(framework, device)
+        self._arguments = settings, framework, device and str(self._form.device)
+        self._endpoint = Endpoint(settings)
+        weakref.finalize(self, STEWARD.soon, self._endpoint.close).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    def _new_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
+        return Call(self._endpoint, self._form, kind, method, inputs, options)
+
+    def _connect(self, wait: float | None) -> None:
+        deadline = CURRENT.get()
+        patience, pause = deadline.within(wait or 0), 0.01
+        while True:
+            try:
+                self._endpoint.lane(deadline)
+                return
+            except Error as error:
+                if not isinstance(error, UnavailableError) or patience.is_over():
+                    errors.of_call(error)
+                    raise
+            time.sleep(min(pause, patience.remaining() or pause))
+            pause = min(2 * pause, 0.25)
+
+    @property
+    def lane(self) -> str:
+        """The name of the lane that calls take."""
+        return self._endpoint.last_lane(CURRENT.get()).name
+
+    @property
+    def gpu_lane(self) -> str:
+        """How GPU tensors travel: "cuda-ipc", or through the "host". Asking may start CUDA."""
+        return "host" if self.lanes()["cuda-ipc"] else "cuda-ipc"
+
+    def lanes(self) -> dict[str, str]:
+        """For each lane, why it is not used. The text is empty for those in use."""
+        lane = self._endpoint.last_lane(CURRENT.get())
+        asked = lane.setup.settings.lane
+        other = f"{lane.name} is faster" if asked == "auto" else f'lane="{asked}" was asked for'
+        reasons = {name: lane.setup.reasons.get(name, other) for name in LANES}
+        return reasons | {lane.name: "", "cuda-ipc": lane.why_no_cuda_ipc(CURRENT.get())}
+
+    def explain(self) -> str:
+        """A line for each lane: that it is in use, or why it is not."""
+        return "\n".join(
+            f"{name}: not used: {reason}" if reason else f"{name}: in use"
+            for name, reason in self.lanes().items()
+        )
+
+    def __repr__(self) -> str:
+        return f"<tensorwire client of {self._arguments[0].address}>"
+
+
+def client_arguments(
+    address: str, options: ConnectOptions
+) -> tuple[Settings, str | None, DeviceLike | None]:
+    if unknown := options.keys() - ConnectOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if (lane := options.get("lane", "auto")) not in ("auto", *LANES):
+        raise InvalidArgumentError(f"lane must be one of {('auto', *LANES)}, not {lane!r}")
+    return Settings.of(address, options), options.get("framework"), options.get("device")

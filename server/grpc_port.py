@@ -1,0 +1,88 @@
+"""The gRPC server itself: its port, who may call it, health and reflection."""
+
+import hmac
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ..transport import forks
+from ..transport.address import Address
+from ..transport.errors import UnavailableError
+from ..transport.links.grpc import OPTIONS
+from ..transport.security import TLS
+from ..transport.workers import WORKERS
+
+_OPTIONS = [
+    *OPTIONS,
+    ("grpc.so_reuseport", 0),  # Or a second server would bind the same port in silence.
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_FLUSH_SECONDS = 0.5
+
+
+class GrpcPort:
+    """Every RPC gets a thread at once, so health checks never queue behind handlers."""
+
+    def __init__(self, authorization: str | None) -> None:
+        forks.grpc_started = True
+        guards = [] if authorization is None else [_TokenGuard(authorization)]
+        self._server = grpc.server(WORKERS, interceptors=guards, options=_OPTIONS)  # type: ignore[arg-type]
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._listed = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+
+    def add(self, service: str, handlers: Mapping[str, Any], listed: bool = True) -> None:
+        """`listed` shows the service in reflection, which needs its descriptor under that name."""
+        handler = grpc.method_handlers_generic_handler(service, dict(handlers))
+        self._server.add_generic_rpc_handlers([handler])
+        self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        self._listed += [service] * listed
+
+    def bind(self, address: Address, tls: TLS | None) -> Address:
+        """Returns the address with the port that it got."""
+        target = str(Address(address.numeric(), address.port))
+        try:
+            if tls is None:
+                port = self._server.add_insecure_port(target)
+            else:
+                port = self._server.add_secure_port(target, tls.server_credentials())
+        except RuntimeError:
+            raise UnavailableError(
+                f"cannot listen on {address}: the port is in use, or the host is not this machine"
+            ) from None
+        return Address(address.host, port)
+
+    def start(self) -> None:
+        reflection.enable_server_reflection(self._listed, self._server)
+        self._server.start()
+
+    def drain(self) -> None:
+        """Refuse new RPCs."""
+        self._health.enter_graceful_shutdown()
+        self._server.stop(threading.TIMEOUT_MAX)
+
+    def stop(self) -> None:
+        """Cancel what is left, such as health watches, once the last replies are out."""
+        self._server.stop(_FLUSH_SECONDS).wait()
+
+
+class _TokenGuard(grpc.ServerInterceptor):
+    def __init__(self, authorization: str) -> None:
+        self._expected = authorization.partition(" ")[2].encode()
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(_refuse)
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        header = dict(details.invocation_metadata).get("authorization", "")
+        scheme, _, token = header.partition(" ")
+        known = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._expected)
+        if known or details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            return continuation(details)
+        return self._refusal
+
+
+def _refuse(requests: object, context: Any) -> None:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
