@@ -213,7 +213,7 @@ class Dispatch:
         self.received += self.link.value_size
         return value
 
-    def _read_item(self) -> Any:
+    def _read_item(self, form: Form | None = None) -> Any:
         assert self.reading is not None
         assert self.method is not None
         with self.reading:
@@ -224,7 +224,7 @@ class Dispatch:
                 if head.kind != "item":
                     raise InvalidArgumentError("only items may follow a request")
                 self._items_ended = head.last
-                return self._read(head, self.method.form) if head.root else END
+                return self._read(head, form or self.method.form) if head.root else END
             except UnavailableError:
                 raise CancelledError("the caller has gone") from None
 

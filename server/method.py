@@ -4,10 +4,11 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import places
+from ..transport import builtin, places
+from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
 from .context import Context
@@ -19,6 +20,19 @@ _CALL_KINDS = {
     "stream": (pb.CALL_KIND_STREAM,),
     "duplex": (pb.CALL_KIND_DUPLEX,),
 }
+
+
+_MAX_QUEUE = 1024
+
+
+class MethodOptions(TypedDict, total=False):
+    name: str
+    framework: str | None
+    device: DeviceLike | None
+    concurrency: int
+    """How many calls may run at once. The default is 1: models are seldom thread-safe."""
+    max_queue: int
+    """How many calls may wait. One more is refused at once."""
 
 
 class Method:
@@ -40,6 +54,20 @@ class Method:
         # How a client calls it. A method with one result is also a stream of one item.
         self.verb = "duplex" if self.stream_name else "stream" if yields else "call"
         self.call_kinds = _CALL_KINDS[self.verb]
+
+    @classmethod
+    def from_options(cls, function: Callable[..., Any], options: MethodOptions) -> "Method":
+        name = options.get("name") or getattr(function, "__name__", None)
+        if not callable(function) or not isinstance(name, str) or name.startswith(builtin.PREFIX):
+            raise InvalidArgumentError(
+                f"a method needs a function, and a name that does not start with {builtin.PREFIX!r}"
+            )
+        concurrency, max_queue = options.get("concurrency", 1), options.get("max_queue", _MAX_QUEUE)
+        counts = isinstance(concurrency, int) and isinstance(max_queue, int)
+        if not (counts and concurrency >= 1 and max_queue >= 0):
+            raise InvalidArgumentError("concurrency must be 1 or more, and max_queue 0 or more")
+        form = Form(options.get("framework"), options.get("device"))
+        return cls(name, function, form, Gate(concurrency, max_queue))
 
     def _add(self, parameter: inspect.Parameter) -> None:
         required = parameter.default is parameter.empty

@@ -7,22 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from ..transport import builtin, forks
+from ..transport import forks
 from ..transport.address import DEFAULT, Address
 from ..transport.deadline import NEVER
-from ..transport.device import DeviceLike
 from ..transport.encode import encode
 from ..transport.errors import InvalidArgumentError
-from ..transport.form import Form
 from ..transport.limits import default_max_memory, parse_size
-from ..transport.links.grpc import SERVICE
 from ..transport.links.handshake import Issuer
 from ..transport.security import TLS, bearer
-from .gate import Gate
-from .grpc_front import GrpcFront
-from .method import Method
+from .method import Method, MethodOptions
 from .service import Service
 from .shm_front import ShmFront
 from .socket_front import SocketFront
@@ -32,18 +27,6 @@ if TYPE_CHECKING:
     from .grpc_port import GrpcPort
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_MAX_QUEUE = 1024
-
-
-class MethodOptions(TypedDict, total=False):
-    name: str
-    framework: str | None
-    device: DeviceLike | None
-    concurrency: int
-    """How many calls may run at once. The default is 1: models are seldom thread-safe."""
-    max_queue: int
-    """How many calls may wait. One more is refused at once."""
 
 
 class Server:
@@ -123,17 +106,7 @@ class Server:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if function is None:
             return lambda function: self.method(function, **options)
-        name = options.get("name") or getattr(function, "__name__", None)
-        if not callable(function) or not isinstance(name, str) or name.startswith(builtin.PREFIX):
-            raise InvalidArgumentError(
-                f"a method needs a function, and a name that does not start with {builtin.PREFIX!r}"
-            )
-        concurrency, max_queue = options.get("concurrency", 1), options.get("max_queue", _MAX_QUEUE)
-        counts = isinstance(concurrency, int) and isinstance(max_queue, int)
-        if not (counts and concurrency >= 1 and max_queue >= 0):
-            raise InvalidArgumentError("concurrency must be 1 or more, and max_queue 0 or more")
-        form = Form(options.get("framework"), options.get("device"))
-        self._service.add(Method(name, function, form, Gate(concurrency, max_queue)))
+        self._service.add(Method.from_options(function, options))
         return function
 
     def start(self) -> Self:
@@ -147,13 +120,14 @@ class Server:
         return self
 
     def _listen(self) -> None:
-        from .grpc_port import GrpcPort  # These two are slow to import, and clients need neither.
+        from .grpc_port import GrpcPort  # These are slow to import, and clients need none of them.
+        from .grpc_services import add_services
         from .metrics import Metrics
 
         service = self._service
         fronts: list[SocketFront] = []
         port = GrpcPort(self._authorization)
-        port.add(SERVICE, GrpcFront(service, lambda: [front.offer for front in fronts]).handlers)
+        add_services(port, service, lambda: [front.offer for front in fronts])
         address = port.bind(self._address, self._tls)
         try:
             fronts.append(ShmFront(service, self._socket_dir))

@@ -20,7 +20,7 @@ class Stream:
     an item, other calls have its turn. If the caller leaves, this raises `CancelledError`.
     """
 
-    def __init__(self, read: Callable[[], Any], turn: Turn) -> None:
+    def __init__(self, read: Callable[..., Any], turn: Turn) -> None:
         self._read = read
         self._turn = turn
         self._pending: Future[Any] | None = None

@@ -149,7 +149,7 @@ async def test_cancelling_at_any_point_leaks_nothing(aio, no_gc):
     assert not lane.busy
     assert descriptors(os.getpid()) <= baseline + 1
     async with asyncio.timeout(10):
-        while hasattr(lane, "_session") and lane._session.outbound.usage()[0]:
+        while lane.session and lane.session.outbound.usage()[0]:
             await asyncio.sleep(0.01)
 
 

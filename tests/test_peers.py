@@ -145,13 +145,13 @@ def test_a_block_outside_the_segments_is_refused(shm, block, fault):
 
 def test_a_segment_that_could_shrink_is_never_mapped(shm):
     fd = memfd.create(MiB)
-    shm._endpoint.lane(NEVER)._session.notices.send_now(fd, added=77)
+    shm._endpoint.lane(NEVER).session.notices.send_now(fd, added=77)
     os.close(fd)
     assert "not sealed" in str(refusal(shm, naming_block(77 << 44)))
 
 
 def test_reports_of_blocks_that_were_never_sent_are_harmless(shm):
-    shm._endpoint.lane(NEVER)._session.notices.send(freed=[1 << 44] * 3 + [5, 2**64 - 1])
+    shm._endpoint.lane(NEVER).session.notices.send(freed=[1 << 44] * 3 + [5, 2**64 - 1])
     replies = [shm.call("full", {"size": MiB, "fill": fill}) for fill in range(4)]
     assert [reply.max() for reply in replies] == [0, 1, 2, 3]
 

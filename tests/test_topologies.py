@@ -80,7 +80,7 @@ def test_another_user_gets_shm_and_cannot_change_what_it_has_sent():
         os.setuid(12345)
         client = tw.connect(sys.argv[1])
         client.call("keep", {"value": np.ones(1 << 20, np.uint8)})
-        segment = client._endpoint._lane._session.outbound._current
+        segment = client._endpoint._lane.session.outbound._current
         ctypes.memset(segment.buffer, 9, 1 << 20)
         print(client.lane, client.call("take_kept")[0].max())
     """

@@ -8,6 +8,7 @@ from ...protos import tensorwire_pb2 as pb
 from ...transport.deadline import Deadline
 from ...transport.errors import UnauthenticatedError, UnavailableError, printable
 from ...transport.links.link import Link
+from ...transport.links.session import Session
 from ...transport.steward import IDLE_PERIOD, STEWARD, Chore
 from ..channel import Channel
 from ..settings import Settings
@@ -39,6 +40,7 @@ class Lane(Chore):
     """
 
     name: ClassVar[str]
+    session: Session | None = None  # Its shared memory, if it has any.
 
     def __init__(self, setup: Setup, deadline: Deadline) -> None:
         STEWARD.start()

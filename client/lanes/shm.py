@@ -34,7 +34,6 @@ class ShmLane(Lane):
         self._paths = [f"\0{offer.socket_name}"]
         if folder := setup.settings.socket_dir or offer.socket_dir:
             self._paths.append(os.path.join(folder, offer.socket_name))
-        self._session: Session | None = None
         self._session_id = b""
         self._idle.append(self._open(deadline))
 
@@ -43,10 +42,10 @@ class ShmLane(Lane):
         try:
             handshake = Handshake(sock, self.name, deadline)
             self._session_id = handshake.dial(self.setup.offer, self._session_id)
-            if self._session is None:
+            if self.session is None:
                 uid, limit = peer_credentials(sock)[1], default_max_memory() // 2
-                self._session = Session(handshake.recv_socket(), uid, limit, self.retire)
-            return ShmLink(sock, self._session)
+                self.session = Session(handshake.recv_socket(), uid, limit, self.retire)
+            return ShmLink(sock, self.session)
         except BaseException as error:
             sock.close()
             if isinstance(error, OSError):
@@ -79,15 +78,13 @@ class ShmLane(Lane):
         )
 
     def why_no_cuda_ipc(self, deadline: Deadline) -> str:
-        return (
-            "there is no session" if self._session is None else self._session.ipc.explain(deadline)
-        )
+        return "there is no session" if self.session is None else self.session.ipc.explain(deadline)
 
     def _end(self) -> None:
-        if self._session is not None:
-            self._session.close()
+        if self.session is not None:
+            self.session.close()
 
     def close(self) -> None:
         super().close()
-        if self._session is not None and not self.busy and not STEWARD.is_current():
-            self._session.ended.wait(_GOODBYE_SECONDS)
+        if self.session is not None and not self.busy and not STEWARD.is_current():
+            self.session.ended.wait(_GOODBYE_SECONDS)

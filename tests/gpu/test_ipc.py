@@ -64,7 +64,7 @@ def test_with_a_full_pool_the_bytes_go_through_the_host(shm, monkeypatch):
 
 def test_refused_and_abandoned_calls_release_their_windows(shm):
     array = rig.upload(random_bytes(150 * MiB))
-    pool = shm._endpoint.lane(NEVER)._session.ipc.exports
+    pool = shm._endpoint.lane(NEVER).session.ipc.exports
     with pytest.raises(tw.NotFoundError):
         shm.call("nope", {"value": array})
     for timeout in (0.01, 0.05, 0.2):
