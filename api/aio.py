@@ -2,5 +2,6 @@
 
 from .client.aio import Client, connect
 from .client.aio_streams import AsyncDuplex, AsyncResults
+from .client.push import send_async as send
 
-__all__ = ["AsyncDuplex", "AsyncResults", "Client", "connect"]
+__all__ = ["AsyncDuplex", "AsyncResults", "Client", "connect", "send"]

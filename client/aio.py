@@ -8,7 +8,8 @@ from ..transport import builtin
 from ..transport.address import DEFAULT
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS
-from .aio_streams import AsyncDuplex, AsyncResults, complete, start
+from . import store
+from .aio_streams import AsyncDuplex, AsyncResults, complete, off_loop, start
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
 from .settings import ConnectOptions
@@ -37,7 +38,9 @@ class Client(BaseClient):
 
     async def call(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Any:
         """Run a method with `inputs` as its keyword arguments, and return its result."""
-        call = self._new_call(UNARY, method, inputs, options)
+        return await self._complete(self._new_call(UNARY, method, inputs, options))
+
+    async def _complete(self, call: Call) -> Any:
         places = await self._take_place(call)
         try:
             return await complete(call)
@@ -74,6 +77,35 @@ class Client(BaseClient):
     def duplex(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> AsyncDuplex:
         """Open a two-way method. `inputs` are its other arguments."""
         return AsyncDuplex(self._new_call(DUPLEX, method, inputs, options))
+
+    async def put(self, key: str, value: Any, timeout: float | None = None) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
+        call, step = store.put(self._new_call, key, value, timeout)
+        return int(await (self._complete(call) if step is None else off_loop(call, step)))
+
+    async def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
+        """All of one version of a stored value, or what `select` names of it."""
+        return await self._complete(store.get(self._new_call, key, options))
+
+    def watch(self, key: str, timeout: float | None = None) -> AsyncResults:
+        """The key's current version once it has one, and then always the newest."""
+        call = self._new_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
+        return AsyncResults(call, store.to_change)
+
+    async def inspect(
+        self, key: str, version: int | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """A version's number and size, and the dtype and shape of each of its tensors."""
+        return dict(
+            await self.call(builtin.INSPECT, {"key": key, "version": version}, timeout=timeout)
+        )
+
+    async def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
+        """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
+        return dict(await self.call(builtin.KEYS, timeout=timeout))
+
+    async def delete(self, key: str, timeout: float | None = None) -> None:
+        await self.call(builtin.DELETE, {"key": key}, timeout=timeout)
 
     async def describe(self, timeout: float | None = None) -> dict[str, Any]:
         return dict(await self.call(builtin.DESCRIBE, timeout=timeout))

@@ -90,8 +90,8 @@ async def complete(call: Call) -> Any:
 class AsyncResults(OpenCall):
     """The items of a stream. It starts when it is first awaited, entered or iterated over."""
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, convert: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(call, convert)
         self._started = False
         self._starting, self._reading = asyncio.Lock(), asyncio.Lock()
         self._pending: Future[Any] | None = None  # A read that outlives a cancelled wait.
@@ -139,13 +139,13 @@ class AsyncResults(OpenCall):
     async def __anext__(self) -> Any:
         if (value := await self._receive(None)) is END:
             raise StopAsyncIteration
-        return value
+        return self._deliver(value)
 
     async def recv(self, timeout: float | None = None) -> Any:
         """The next item, or EOFError. After a timeout or a cancellation the stream goes on."""
         if (value := await self._receive(timeout)) is END:
             raise at_the_end()
-        return value
+        return self._deliver(value)
 
     async def close(self) -> None:
         self._call.cancel()

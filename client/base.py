@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
@@ -10,6 +11,7 @@ from ..transport.deadline import CURRENT
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, InvalidArgumentError, UnavailableError
 from ..transport.form import Form
+from ..transport.loan import Loan
 from ..transport.steward import STEWARD
 from .call import Call, Inputs, Options
 from .endpoint import Endpoint
@@ -46,6 +48,18 @@ class BaseClient:
                     raise
             time.sleep(min(pause, patience.remaining() or pause))
             pause = min(2 * pause, 0.25)
+
+    def loan(
+        self,
+        shape: Iterable[int] | int,
+        dtype: Any,
+        framework: str | None = None,
+        device: DeviceLike | None = None,
+    ) -> Loan:
+        """Memory that the server can already see. Fill its `array`, then send the loan."""
+        lane = self._endpoint.ready_lane()
+        session = None if lane is None else lane.session
+        return Loan(session, shape, dtype, self._form.but(framework, device))
 
     @property
     def lane(self) -> str:

@@ -1,5 +1,6 @@
 """One call from the caller's side. Every interface is built from these steps."""
 
+import copy
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, TypedDict
@@ -22,8 +23,10 @@ from ..transport.head import Head
 from ..transport.layout import write_key
 from ..transport.limits import MAX_OPTIONS, default_max_memory, format_size
 from ..transport.links.link import Link
+from ..transport.live import TRACKING, where
 from ..transport.memory.block import Budget
 from ..transport.message import Message
+from ..transport.targets import Targets
 from .lanes.lane import Lane
 from .route import Route
 
@@ -43,6 +46,8 @@ class Options(TypedDict, total=False):
     """The keys to keep of a mapping result. The rest is never sent."""
     framework: str | None
     device: DeviceLike | None
+    into: Any
+    """Tensors to write the result to, placed as in the result. They are returned in it."""
     metadata: Mapping[str, str] | None
     request_id: str | None
 
@@ -86,6 +91,9 @@ class Call:
         except Error as error:
             error.from_call = True
             raise
+        if TRACKING.on:
+            self.form = copy.copy(self.form)
+            self.form.where = where()
         if kind == DUPLEX:
             self._sending = threading.Lock()
         if tracing.is_wanted():
@@ -97,7 +105,9 @@ class Call:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self.deadline = self.deadline.within(options.get("timeout"))
-        self.form = self.form.but(options.get("framework"), options.get("device"))
+        if (into := options.get("into")) is not None and not isinstance(into, Targets):
+            into = Targets(into)
+        self.form = self.form.but(options.get("framework"), options.get("device"), into)
         self._tail = pb.Frame()
         try:
             if (request_id := options.get("request_id")) is not None:
@@ -239,8 +249,13 @@ class Call:
                 if self._cancelled:
                     raise CancelledError("the call was cancelled")
         except BaseException as error:
-            self._fail(error, may_have_run=True)
-            raise
+            try:
+                self._fail(error, may_have_run=True)
+                raise
+            except BaseException as final:
+                if self.form.into is not None:
+                    self.form.into.explain(final)
+                raise
         if head.last or not self._kind:
             self._release(head.last and not link.two_way)
             self._finish(None)
@@ -248,6 +263,8 @@ class Call:
 
     def encode_item(self, value: Any) -> Message:
         try:
+            if type(value) is Message:
+                return value
             return Message(_LAST_ITEM) if value is END else encode(("item",), value)
         except Error as error:
             error.from_call = True

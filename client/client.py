@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, forks
 from ..transport.address import DEFAULT
+from . import store
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
 from .settings import ConnectOptions
@@ -57,6 +58,33 @@ class Client(BaseClient):
         call.start()
         call.let_go()
         return call
+
+    def put(self, key: str, value: Any, timeout: float | None = None) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
+        call, step = store.put(self._new_call, key, value, timeout)
+        return int((step or call.complete)())
+
+    def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
+        """All of one version of a stored value, or what `select` names of it."""
+        return store.get(self._new_call, key, options).complete()
+
+    def watch(self, key: str, timeout: float | None = None) -> Results:
+        """The key's current version once it has one, and then always the newest."""
+        call = self._started(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
+        return Results(call, store.to_change)
+
+    def inspect(
+        self, key: str, version: int | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """A version's number and size, and the dtype and shape of each of its tensors."""
+        return dict(self.call(builtin.INSPECT, {"key": key, "version": version}, timeout=timeout))
+
+    def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
+        """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
+        return dict(self.call(builtin.KEYS, timeout=timeout))
+
+    def delete(self, key: str, timeout: float | None = None) -> None:
+        self.call(builtin.DELETE, {"key": key}, timeout=timeout)
 
     def describe(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's "methods", "limits", "versions" and "info"."""

@@ -19,8 +19,9 @@ _INHERITED: list[Call] = []  # A forked child must not so much as free its paren
 class OpenCall:
     """What blocking and asyncio streams share: a call that outlives the line which made it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, convert: Callable[[Any], Any] | None = None) -> None:
         self._call = call
+        self._convert = convert
         self._receiving = threading.Lock()
         self._backlog: deque[Any] = deque()
         self._failure: Error | None = None
@@ -45,6 +46,9 @@ class OpenCall:
             if self._failure is not None:
                 raise errors.summary(self._failure)
             return self._note_failure(step)
+
+    def _deliver(self, value: Any) -> Any:
+        return value if self._convert is None else self._convert(value)
 
     def _note_failure(self, step: Callable[[], Any]) -> Any:
         try:
@@ -108,13 +112,13 @@ class Results(OpenCall):
     def __next__(self) -> Any:
         if (value := self._next(self._call.receive)) is END:
             raise StopIteration
-        return value
+        return self._deliver(value)
 
     def recv(self, timeout: float | None = None) -> Any:
         """The next item, or EOFError. After a timeout here the stream goes on."""
         if (value := self._next(partial(self._receive_within, timeout))) is END:
             raise at_the_end()
-        return value
+        return self._deliver(value)
 
     def _receive_within(self, timeout: float | None) -> Any:
         call = self._call

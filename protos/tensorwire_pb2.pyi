@@ -82,7 +82,7 @@ FALLBACK_REASON_UNREACHABLE: FallbackReason
 FALLBACK_REASON_WRONG_PEER: FallbackReason
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "part", "offset", "size", "gpu", "committed")
+    __slots__ = ("dtype", "shape", "data", "part", "offset", "size", "gpu", "committed", "weak_type")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class Tensor(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    WEAK_TYPE_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
@@ -99,7 +100,8 @@ class Tensor(_message.Message):
     size: int
     gpu: bytes
     committed: str
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[bytes] = ..., committed: _Optional[str] = ...) -> None: ...
+    weak_type: bool
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[bytes] = ..., committed: _Optional[str] = ..., weak_type: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary")
@@ -305,16 +307,18 @@ class Hello(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., session: _Optional[bytes] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("added", "dropped", "freed", "gpu")
+    __slots__ = ("added", "dropped", "freed", "gpu", "sealed_size")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    SEALED_SIZE_FIELD_NUMBER: _ClassVar[int]
     added: int
     dropped: int
     freed: _containers.RepeatedScalarFieldContainer[int]
     gpu: GpuNotice
-    def __init__(self, added: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[_Iterable[int]] = ..., gpu: _Optional[_Union[GpuNotice, _Mapping]] = ...) -> None: ...
+    sealed_size: int
+    def __init__(self, added: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[_Iterable[int]] = ..., gpu: _Optional[_Union[GpuNotice, _Mapping]] = ..., sealed_size: _Optional[int] = ...) -> None: ...
 
 class GpuNotice(_message.Message):
     __slots__ = ("added", "freed", "dropped", "closed", "test", "answer")
@@ -361,3 +365,11 @@ class GpuAnswer(_message.Message):
     pattern: bytes
     refusal: str
     def __init__(self, block: _Optional[int] = ..., pattern: _Optional[bytes] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class SlotDescriptor(_message.Message):
+    __slots__ = ("address", "secret")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    secret: bytes
+    def __init__(self, address: _Optional[str] = ..., secret: _Optional[bytes] = ...) -> None: ...

@@ -2,10 +2,15 @@
 
 import functools
 import uuid
+from collections.abc import Iterable
+from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport.deadline import Deadline
+from ..transport.device import DeviceLike
+from ..transport.form import Form
 from ..transport.links.link import Link
+from ..transport.loan import Loan, ResultLoan
 from ..transport.plan import read_key
 from ..transport.tracing import Span
 
@@ -47,6 +52,16 @@ class Context:
     def outputs(self) -> list[str | int] | None:
         """The keys that the caller wants, or None for all. The others need not be computed."""
         return wanted_outputs(self._request)
+
+    def loan(
+        self,
+        shape: Iterable[int] | int,
+        dtype: Any,
+        framework: str | None = None,
+        device: DeviceLike | None = None,
+    ) -> Loan:
+        """Memory for a result, which the caller can already see. Return or yield the loan."""
+        return ResultLoan(self._link.session, shape, dtype, Form(framework, device))
 
     def time_remaining(self) -> float | None:
         """Seconds until the caller's timeout, or None if it has none."""

@@ -5,22 +5,24 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from ..transport import forks
-from ..transport.address import DEFAULT, Address
+from ..transport.address import DEFAULT
 from ..transport.deadline import NEVER
-from ..transport.encode import encode
+from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
-from ..transport.limits import default_max_memory, parse_size
+from ..transport.form import Form
 from ..transport.links.handshake import Issuer
-from ..transport.security import TLS, bearer
 from .method import Method, MethodOptions
 from .service import Service
+from .settings import ServerOptions, Settings
 from .shm_front import ShmFront
+from .slots import Shape, Slot, Slots
 from .socket_front import SocketFront
+from .store import Store
+from .store_methods import StoreMethods
 from .tcp_front import TcpFront
 
 if TYPE_CHECKING:
@@ -30,53 +32,48 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Server:
-    """Serves methods on `address`. With port 0, `address` has the real one after `start`.
+    """Serves methods on `address`. With port 0, `address` has the real one after `start`."""
 
-    - `token`, `tls`: what a client must show, on every lane. An address beyond loopback needs
-      `tls`, or `insecure=True`.
-    - `socket_dir`: a folder through which other network namespaces reach the shm lane.
-    - `data_port`: the port of the tcp lane. 0 picks one, and None offers no such lane.
-    - `metrics_port`: serves Prometheus metrics over HTTP, on the same host.
-    - `max_memory`: bounds the received bytes that are alive at one time.
-    - `info`: shown by `describe`.
-    """
-
-    def __init__(
-        self,
-        address: str = DEFAULT,
-        *,
-        token: str | None = None,
-        tls: TLS | None = None,
-        insecure: bool = False,
-        socket_dir: str | os.PathLike[str] | None = None,
-        data_port: int | None = 0,
-        metrics_port: int | None = None,
-        max_memory: int | str | None = None,
-        info: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._address = Address.parse(address)
-        if tls is None and not insecure and not self._address.is_loopback():
-            raise InvalidArgumentError(
-                f"{self._address} is beyond loopback, where anyone could read its traffic: "
-                "pass tls=, or insecure=True if that is what you want"
-            )
-        if not isinstance(tls, TLS | None):
-            raise InvalidArgumentError("tls must be a tensorwire.TLS")
-        self._tls, self._tls_context = tls, None if tls is None else tls.context(server=True)
-        self._authorization = None if token is None else bearer(token)
-        self._data_address, self._metrics_address = (
-            None if port is None else Address.parse(str(Address(self._address.host, port)))
-            for port in (data_port, metrics_port)
-        )
-        encode(("info",), info)
-        limit = default_max_memory() if max_memory is None else parse_size(max_memory)
-        self._service = Service(limit, info or {})
-        self._socket_dir = None if socket_dir is None else Path(socket_dir)
+    def __init__(self, address: str = DEFAULT, **options: Unpack[ServerOptions]) -> None:
+        self._service = Service()
+        self._store_methods = StoreMethods(self._service)
+        self._slots = Slots(self._service)
         self._grpc: GrpcPort | None = None
         self._fronts: list[SocketFront] = []
         self._lock = threading.Lock()
         self._stopped = threading.Event()
+        self._options: ServerOptions = {}
+        self.configure(address, **options)
         forks.in_child(self, Server._after_fork)
+
+    def configure(self, address: str | None = None, **options: Unpack[ServerOptions]) -> None:
+        """Change these settings and keep the others. Only before `start`."""
+        if self._grpc is not None:
+            raise InvalidArgumentError("the server has started, so its settings are fixed")
+        merged = self._options | options
+        self._settings = settings = Settings(self.address if address is None else address, merged)
+        self._options, self._address = merged, settings.address
+        self._service.budget.limit, self._service.info = settings.max_memory, settings.info
+        self._store_methods.store = settings.store
+
+    @property
+    def store(self) -> Store:
+        """The store, with the operations that a client has."""
+        return self._store_methods.required
+
+    def expect(
+        self,
+        shape: Shape | None = None,
+        dtype: Any = None,
+        device: DeviceLike | None = None,
+        *,
+        max_shape: Shape | None = None,
+        framework: str | None = None,
+    ) -> Slot:
+        """Prepare a place for one tensor, of exactly `shape` or at most `max_shape`."""
+        if self._grpc is None or self._stopped.is_set():
+            raise InvalidArgumentError("the server must be running, so that a sender can reach it")
+        return self._slots.expect(self._address, shape, max_shape, dtype, Form(framework, device))
 
     def _after_fork(self) -> None:
         """A running server stays with the parent. In a child, it counts as stopped."""
@@ -126,14 +123,16 @@ class Server:
 
         service = self._service
         fronts: list[SocketFront] = []
-        port = GrpcPort(self._authorization)
+        port = GrpcPort(self._settings.authorization)
         add_services(port, service, lambda: [front.offer for front in fronts])
-        address = port.bind(self._address, self._tls)
+        address = port.bind(self._address, self._settings.tls)
         try:
-            fronts.append(ShmFront(service, self._socket_dir))
-            fronts.append(TcpFront(service, self._data_address, self._tls_context))
-            if self._metrics_address is not None:
-                service.metrics = Metrics(self._metrics_address, service.own_methods)
+            fronts.append(ShmFront(service, self._settings.socket_dir))
+            fronts.append(
+                TcpFront(service, self._settings.data_address, self._settings.tls_context)
+            )
+            if self._settings.metrics_address is not None:
+                service.metrics = Metrics(self._settings.metrics_address, service.own_methods)
         except BaseException:
             for front in fronts:
                 front.drain()
@@ -172,6 +171,7 @@ class Server:
                     front.stop()
                 self._grpc.stop()
                 self._service.loop.close()
+                self._slots.close()
                 if self._service.metrics is not None:
                     self._service.metrics.close()
             self._stopped.set()

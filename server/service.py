@@ -25,26 +25,27 @@ def going_away() -> UnavailableError:
 
 
 class Service:
-    def __init__(self, max_memory: int, info: Mapping[str, Any]) -> None:
-        self.budget = Budget(max_memory)
+    def __init__(self) -> None:
+        self.budget = Budget(0)
         self.issuer = Issuer()
         self.draining = False
         self.calls: set[object] = set()
         self.loop = Loop()
         self.metrics: Metrics | None = None
         self.sessions: dict[bytes, tuple[str, Session]] = {}  # Of the shm lane, with their peers.
-        self._info = info
+        self.info: Mapping[str, Any] = {}
         self._methods: dict[str, Method] = {}
         self.add_builtin(builtin.DESCRIBE, self._describe)
         self.add_builtin(builtin.STATS, self._stats)
         self.add_builtin(builtin.ECHO, lambda payload: payload)
 
     def add(self, method: Method) -> None:
+        method.form.where = f"the method {method.name}"
         if self._methods.setdefault(method.name, method) is not method:
             raise InvalidArgumentError(f"there is a method {places.quote(method.name)} already")
 
-    def add_builtin(self, name: str, function: Any) -> None:
-        self.add(Method(name, function, Form(), Gate(sys.maxsize, 0)))
+    def add_builtin(self, name: str, function: Any, form: Form | None = None) -> None:
+        self.add(Method(name, function, form or Form(), Gate(sys.maxsize, 0)))
 
     def find(self, name: str) -> Method:
         if self.draining:
@@ -84,5 +85,5 @@ class Service:
                 "protocol": PROTOCOL,
                 "python": platform.python_version(),
             },
-            "info": self._info,
+            "info": self.info,
         }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
+from ..transport.form import Form
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS
 from .gate import Turn
@@ -40,6 +41,10 @@ class Stream:
         if item is END:
             raise StopIteration
         return item
+
+    def read_as(self, form: Form) -> Any:
+        """For built-in methods: the next item in another form, with no change of turn."""
+        return self._read(form)
 
     def __aiter__(self) -> Self:
         return self

@@ -29,7 +29,7 @@ def lane(request):
 
 @pytest.fixture(scope="session")
 def server():
-    with ServerProcess() as process:
+    with ServerProcess(store=["2GiB", 2]) as process:
         yield process
 
 

@@ -44,3 +44,7 @@ def test_the_pipeline_makes_one_trace():
         "    score (client): 1204224 bytes sent by shm",
         "      score (server): 8 bytes sent by shm",
     ]
+
+
+def test_workers_load_the_trainers_weights():
+    assert run_example("weights") == ["2 workers have version 5"]

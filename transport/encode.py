@@ -18,8 +18,10 @@ from .gpu.copies import GpuPart, mark
 from .gpu.devices import DEVICES
 from .layout import LONG_BINARY, LONG_TEXT, PLACED, Layout, Root
 from .limits import Tally
+from .loan import Loan
 from .memo import Memo
 from .message import Message, Part, native
+from .resident import Resident
 from .tensor import Tensor, view_of
 from .view import View
 
@@ -37,21 +39,40 @@ def encode(root: Root, value: Any) -> Message:
     if layout is None:
         layout = Layout(key)
         _LAYOUTS.remember(key, layout, len(layout.head))
-    inline: list[bytes] = []
-    parts: list[Part] = []
+    inline = []
     for index in layout.inline:
-        inline.append(_to_bytes(arrays[index]))
+        array = arrays[index]
+        plain = type(array) is np.ndarray and array.dtype.isnative
+        inline.append(array.tobytes() if plain else _to_bytes(array))
+    message = Message(layout.head, b"".join(inline), (), layout.nbytes)
+    if layout.parts:
+        message.parts, message.more = _parts(layout, walk), layout.more
+    if walk.loans:
+        walk.move_loans()
+    return message
+
+
+def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
+    arrays, parts = walk.arrays, []
     for size, pieces in layout.parts:
-        if type(first := arrays[pieces[0][1]]) is View:
-            parts.append(GpuPart(first))
+        first = pieces[0][1]
+        part: Part
+        if type(arrays[first]) is View:
+            part = GpuPart(arrays[first])
+        elif len(pieces) == 1:
+            part = Part(size, [(0, arrays[first])])
         else:
-            parts.append(Part(size, [(offset, arrays[index]) for offset, index in pieces]))
-    return Message(layout.head, b"".join(inline), parts, layout.nbytes)
+            part = Part(size, [(offset, arrays[index]) for offset, index in pieces])
+        if walk.homes and len(pieces) == 1:
+            part.home = walk.homes.get(first)
+        parts.append(part)
+    return parts
 
 
 def encode_inline(root: Root, value: Any) -> pb.Frame:
     """A frame in which every tensor has its own `data`."""
     walk = _Walk(root, value)
+    walk.move_loans()
     return pb.Frame.FromString(Layout(walk.tokens, lambda i: _to_bytes(walk.arrays[i])).head)
 
 
@@ -64,13 +85,14 @@ def _to_bytes(array: Array | View) -> bytes:
 class _Walk(Tally):
     """The tokens are those that `Layout` reads: for each value its kind, then what it needs."""
 
-    __slots__ = ("_marks", "arrays", "tokens")
+    homes: dict[int, Resident] | None = None  # By the index of the array.
+    loans: tuple[Loan, ...] = ()
+    _marks: dict[int, tuple[Any, ...]] | None = None
 
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
         self.tokens: list[Any] = [root]
         self.arrays: list[Any] = []  # An Array on the host, a View on a GPU.
-        self._marks: dict[int, tuple[Any, ...]] | None = None
         try:
             (_STEPS.get(type(value)) or _find_step(value))(self, value)
         except Error as error:
@@ -127,12 +149,29 @@ class _Walk(Tally):
             self.tokens += dtype, array.shape
             self.arrays.append(array)
 
+    def resident(self, resident: Resident) -> None:
+        if type(resident) is not Resident:
+            self.homes = self.homes or {}
+            self.homes[len(self.arrays)] = resident
+        self.view(resident.view)
+
+    def loan(self, loan: Loan) -> None:
+        if any(loan is other for other in self.loans):
+            raise InvalidArgumentError("the loan is in this value twice, and can move only once")
+        self.resident(loan.peek())
+        self.loans += (loan,)
+
+    def move_loans(self) -> None:
+        """Only once the whole value has been accepted."""
+        for loan in self.loans:
+            loan.end("sent")
+
     def view(self, view: View, source: object = None) -> None:
         if view.device.index is not None:
             self._gpu(view, view.device.index, source)
             return
-        if view.committed:
-            self.tokens += PLACED, (b"", view.device.kind)
+        if view.committed or view.weak:
+            self.tokens += PLACED, (b"", view.device.kind * view.committed, view.weak)
         if view.dtype.itemsize:
             self.tokens += view.dtype, view.array.shape
             self.arrays.append(view.array)
@@ -142,15 +181,16 @@ class _Walk(Tally):
 
     def _gpu(self, view: View, device: int, source: object) -> None:
         if not DEVICES.uuids and (name := frameworks.framework_of(source)) in SELF_SUFFICIENT:
-            self.tokens += PLACED, (_UNKNOWN_GPU, "")
-            self.view(view_of(frameworks.adapter(name).to_host(source)))
+            host = view_of(frameworks.adapter(name).to_host(source))
+            self.tokens += PLACED, (_UNKNOWN_GPU, "", view.weak), host.dtype, host.array.shape
+            self.arrays.append(host.array)
             return
         if self._marks is None:
             self._marks = {}
         if device not in self._marks:
             DEVICES.resolve(view.device)
             self._marks[device] = mark(device)
-        origin = DEVICES.uuids[device], "cuda" if view.committed else ""
+        origin = DEVICES.uuids[device], "cuda" * view.committed, view.weak
         self.tokens += PLACED, origin, view.dtype, view.array.shape
         self.arrays.append(
             View(view.array, view.dtype, view.device, view.ready + self._marks[device])
@@ -178,6 +218,9 @@ _BASIC: dict[type, _Step] = {
     list: _Walk.sequence,
     tuple: _Walk.sequence,
     Mapping: _Walk.mapping,
+    Loan: _Walk.loan,
+    Resident: _Walk.resident,
+    View: _Walk.view,
     Tensor: lambda walk, value: walk.view(view_of(value)),
 }
 _STEPS: dict[type, _Step] = _BASIC | {dict: _Walk.mapping, np.ndarray: _Walk.ndarray}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from . import frameworks
 from .device import Device, DeviceLike
@@ -10,6 +10,9 @@ from .errors import InvalidArgumentError, UnsupportedError
 from .gpu.devices import DEVICES, NO_CUPY
 from .tensor import Tensor
 from .view import View
+
+if TYPE_CHECKING:
+    from .targets import Targets
 
 FRAMEWORKS = (*frameworks.TYPES, "tensor")
 
@@ -19,13 +22,26 @@ class Named(Protocol):
     def path(self) -> tuple[str | int, ...]: ...
 
 
-class Form:
-    __slots__ = ("_wrap", "device", "framework", "is_plain", "on_host", "uploads_itself")
+class _Unnamed:
+    path = ()
 
-    def __init__(self, framework: str | None = None, device: DeviceLike | None = None) -> None:
+
+UNNAMED = _Unnamed()
+
+
+class Form:
+    where: str | None = None  # The code that receives in this form, for live_tensors().
+
+    def __init__(
+        self,
+        framework: str | None = None,
+        device: DeviceLike | None = None,
+        into: "Targets | None" = None,
+    ) -> None:
         if framework is not None and framework not in FRAMEWORKS:
             raise InvalidArgumentError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
         self.framework = framework
+        self.into = into
         if device is None and framework == "cupy":
             device = "cuda"
         self.device = place = None if device is None else Device(device)
@@ -33,6 +49,10 @@ class Form:
         self.is_plain = framework in (None, "numpy")
         # Nothing is wanted on a GPU, so a sender need not start CUDA IPC for it.
         self.on_host = framework == "numpy" if place is None else place.is_cpu
+        if into is not None and any(not view.device.is_cpu for _, view in into.by_path.values()):
+            self.on_host = False
+        # It takes more than wrapping each tensor where it arrives.
+        self.places = place is not None or into is not None
         # Without CuPy, some frameworks can still reach a GPU by their own means.
         self.uploads_itself = False
         if place is not None:
@@ -44,13 +64,15 @@ class Form:
                 DEVICES.resolve(place)
         self._wrap = _wrapper(framework)
 
-    def but(self, framework: str | None, device: DeviceLike | None) -> "Form":
+    def but(
+        self, framework: str | None, device: DeviceLike | None, into: "Targets | None" = None
+    ) -> "Form":
         """This form, with whatever one call says differently."""
-        if framework is None and device is None:
+        if framework is None and device is None and into is None:
             return self
         if device is None and self.framework != "cupy":
             device = self.device
-        return Form(framework or self.framework, device)
+        return Form(framework or self.framework, device, into)
 
     def present(self, view: View, leaf: Named) -> Any:
         tensor = self._wrap(view)

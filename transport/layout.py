@@ -16,7 +16,7 @@ from .view import ALIGNMENT
 Root = tuple[Any, ...]
 
 LONG_TEXT, LONG_BINARY = "long_text", "long_binary"
-PLACED = object()  # Comes before a tensor, with (gpu, committed).
+PLACED = object()  # Comes before a tensor, with (gpu, committed, weak_type).
 
 _INLINE = 24 * KiB  # Inline bytes are copied more often than those in a part, but need no block.
 _PACK = 512 * KiB
@@ -39,6 +39,7 @@ class Layout:
         self._arrays = self._inline_size = self._pack = 0
         frame = pb.Frame()
         root = self._next()
+        self.more = root in (("item",), ("result", False))
         try:
             self._root(frame, *root)
         except Error as error:
@@ -73,7 +74,7 @@ class Layout:
     def _value(self, node: pb.Value) -> None:
         kind, content = self._next(), self._next()
         if kind is PLACED:
-            node.tensor.gpu, node.tensor.committed = content
+            node.tensor.gpu, node.tensor.committed, node.tensor.weak_type = content
             kind, content = self._next(), self._next()
         if type(kind) is DType:
             if kind.itemsize:

@@ -25,11 +25,12 @@ def native(array: Array) -> np.dtype[np.generic]:
 class Part:
     """One large tensor, or small ones packed together: arrays, each with its offset."""
 
-    __slots__ = ("pieces", "size")
+    __slots__ = ("home", "pieces", "size")
 
     def __init__(self, size: int, pieces: list[tuple[int, Array]]) -> None:
         self.size = size
         self.pieces = pieces
+        self.home: Any = None  # A Resident, if the peer may be able to use its memory in place.
 
     def copies(self, buffer: Any, start: int) -> list[tuple[Array, Array]]:
         """The copies, as (target, source), that lay this part out in `buffer`."""
@@ -140,36 +141,26 @@ class Message:
     The head has all that is alike from call to call, so that a receiver can recognise it.
     """
 
-    __slots__ = (
-        "ballast",
-        "blocks",
-        "body",
-        "head",
-        "inline",
-        "nbytes",
-        "parts",
-        "shipment",
-        "tail",
-    )
+    __slots__ = ("blocks", "body", "head", "inline", "more", "nbytes", "parts", "shipment", "tail")
 
     def __init__(
         self, head: bytes, inline: bytes = b"", parts: Sequence[Part] = (), nbytes: int = 0
     ) -> None:
         self.head = head
         self.tail = b""
+        self.more = False  # It is an item of a stream.
         self.inline = inline
         self.parts = parts
         self.nbytes = nbytes  # Of all its tensors.
         # A link turns `parts` into these when it stages the message.
         self.body: Body | None = None
         self.blocks: Sequence[int] = ()
-        self.ballast = 0
         self.shipment: Any = None  # The parts that go by CUDA IPC.
 
     def copy(self) -> "Message":
         """Of a message that has not been staged."""
         twin = Message(self.head, self.inline, self.parts, self.nbytes)
-        twin.tail = self.tail
+        twin.tail, twin.more = self.tail, self.more
         return twin
 
     def unsent(self) -> list[Unsent]:

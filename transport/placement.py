@@ -1,39 +1,73 @@
 """Choosing the memory that each tensor of one message arrives in, when it is not plain host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from . import dtypes, frameworks, places
 from .device import CPU, Device
-from .errors import Error
+from .errors import Error, InvalidArgumentError
 from .form import Form
-from .gpu.copies import moved
+from .gpu.copies import assign, moved
 from .gpu.devices import DEVICES, NO_CUPY
 from .gpu.pool import POOL
-from .plan import Leaf, Plan
+from .memory.copying import Copy, copy_all
+from .plan import Leaf
 from .view import View
 
 _ANY_GPU = Device("cuda")
 
 
 class Placement:
-    """`targets` has a flat view for each part that the link should put straight in its place."""
+    """The link asks `target` where to put each part. Then every tensor goes through `present`."""
 
-    def __init__(self, plan: Plan, form: Form, sizes: list[int]) -> None:
-        self.targets: dict[int, View] = {}
+    def __init__(self, leaves: Sequence[Leaf], root: str, form: Form) -> None:
+        self.placed: dict[int, Device] = {}  # The parts that are not in a plain host block.
         self._form = form
+        self._root = root
+        self._own = {leaf.part: leaf for leaf in leaves if leaf.fills_part}
         self._devices: dict[tuple[bytes, str], Device] = {}
-        for leaf in plan.leaves:
-            if leaf.is_numeric and leaf.part and leaf.end - leaf.start == sizes[leaf.part - 1]:
-                try:
-                    self._place(leaf)
-                except Error as error:
-                    places.add(error, *leaf.path)
-                    places.name(error, plan.root)
-                    raise
+        self._into = {} if form.into is None else form.into.by_path
+        self.filled: set[int] = set()
+        self._copies: list[Copy] = []
+        if form.into is not None:
+            form.into.check(leaves)
+        # Nothing is built on received memory, so a mapping of it can be used again.
+        self.only_reads = bool(self._into) and all(
+            leaf.path in self._into for leaf in leaves if leaf.part and leaf.is_numeric
+        )
 
-    def _place(self, leaf: Leaf) -> None:
-        if (device := self._device(leaf)).kind != "cpu":
-            self.targets[leaf.part] = POOL.allocate((leaf.end,), dtypes.UINT8, device)
+    def target(self, part: int, in_memory: bool) -> View | None:
+        """Flat bytes for the link to fill. A part `in_memory` can be left where it is instead."""
+        if (leaf := self._own.get(part)) is None:
+            return None
+        if leaf.path in self._into:
+            view = self._into[leaf.path][1]
+            if in_memory or not (view.array.flags.c_contiguous and view.array.dtype.isnative):
+                return None
+            self._begin_writing()
+            self.filled.add(part)
+            target = view.but(view.array.reshape(-1).view(dtypes.UINT8.numpy), dtypes.UINT8)
+        else:
+            try:
+                if (device := self._device(leaf)).kind == "cpu":
+                    return None
+                target = POOL.allocate((leaf.end,), dtypes.UINT8, device)
+            except Error as error:
+                places.add(error, *leaf.path)
+                places.name(error, self._root)
+                raise
+        self.placed[part] = target.device
+        return target
+
+    def leave_on_gpu(self, part: int, device: Device) -> None:
+        """The part is the sender's own memory. `present` copies it if it must be elsewhere."""
+        if part not in self._own:
+            raise InvalidArgumentError("a part in GPU memory must be one tensor of numbers")
+        self.placed[part] = device
+
+    def _begin_writing(self) -> None:
+        if self._form.into is not None:
+            self._form.into.partly_written = True
 
     def _device(self, leaf: Leaf) -> Device:
         key = leaf.gpu, leaf.committed
@@ -51,15 +85,34 @@ class Placement:
             return Device("cpu_pinned")
         return CPU
 
-    def present(self, view: View, leaf: Leaf) -> Any:
+    def present(self, view: View, leaf: Leaf, must_copy: bool = False) -> Any:
+        view.device = self.placed.get(leaf.part, view.device)
+        if leaf.path in self._into:
+            return self._fill(view, leaf)
         form, device = self._form, self._device(leaf)
-        if leaf.part in self.targets:
-            view.device = device
-        elif device.kind != "cpu":
+        if must_copy or view.device != device:
             view = moved(view, device)
         view.committed = form.device is not None or leaf.committed == device.kind
+        view.weak = leaf.weak
         tensor = form.present(view, leaf)
         stays_on_gpu = leaf.gpu and form.device is None and DEVICES.why_none == NO_CUPY
         if form.uploads_itself or (stays_on_gpu and form.framework in frameworks.SELF_SUFFICIENT):
             return frameworks.adapter(form.framework or "").to_gpu(tensor, form.device)
         return tensor
+
+    def _fill(self, view: View, leaf: Leaf) -> Any:
+        tensor, target = self._into[leaf.path]
+        if leaf.part in self.filled:
+            pass
+        elif view.device.is_cpu and target.device.is_cpu:
+            self._copies.append((target.array, view.array))
+        else:
+            self._begin_writing()
+            assign(target, view)
+        return tensor
+
+    def finish(self) -> None:
+        if self._form.into is not None:
+            self._begin_writing()
+            copy_all(self._copies, sum(source.nbytes for _, source in self._copies))
+            self._form.into.partly_written = False

@@ -22,5 +22,8 @@ def add(error: Error, *keys: object) -> None:
 
 
 def name(error: Error, root: str) -> None:
-    keys = vars(error).pop("_place", ())
-    error.args = (f"{root}{''.join(f'[{quote(key)}]' for key in keys)}: {error}",)
+    error.args = (f"{spell(root, vars(error).pop('_place', ()))}: {error}",)
+
+
+def spell(root: str, keys: tuple[object, ...]) -> str:
+    return root + "".join(f"[{quote(key)}]" for key in keys)

@@ -37,8 +37,17 @@ class Leaf(NamedTuple):
     data: bytes | None  # If it is in the head, and in no part.
     in_place: bool
     is_numeric: bool
+    fills_part: bool
     gpu: bytes
     committed: str
+    weak: bool
+
+    @classmethod
+    def local(cls, path: Path, view: View, gpu: bytes) -> "Leaf":
+        """For a tensor that came in no frame."""
+        place = 0, 0, view.array.nbytes, None, True
+        kind = view.dtype.itemsize > 0, False, gpu, "", view.weak
+        return cls(0, path, "tensor", view.dtype, view.array.shape, *place, *kind)
 
 
 class Plan(Tally):
@@ -113,18 +122,20 @@ class Plan(Tally):
             size = size if dtype.itemsize else len(data)
             if len(data) != size:
                 raise InvalidArgumentError(f"its shape needs {size} bytes, but {len(data)} came")
-        whole = part > 0 and size == self._sizes[part - 1] and size >= SMALL
-        gpu, committed = tensor.gpu, tensor.committed
-        if gpu or committed:
+        whole = part > 0 and size == self._sizes[part - 1]
+        origin = tensor.gpu, tensor.committed, tensor.weak_type
+        if any(origin):
             self.placed = True
         numeric = kind == "tensor" and dtype.itemsize > 0
-        stays = whole or (part > 0 and not start % ALIGNMENT and self.copied > _COPY_OUT)
+        stays = (whole and size >= SMALL) or (
+            part > 0 and not start % ALIGNMENT and self.copied > _COPY_OUT
+        )
         in_place = numeric and stays
         self.nbytes += size
         if not in_place:
             self.copied += size
         place = part, start, start + size, data, in_place
-        leaf = Leaf(slot, path, kind, dtype, shape, *place, numeric, gpu, committed)
+        leaf = Leaf(slot, path, kind, dtype, shape, *place, numeric, numeric and whole, *origin)
         self.leaves.append(leaf)
 
     def _check_place(self, part: int, start: int, size: int) -> None:
@@ -134,6 +145,8 @@ class Plan(Tally):
             raise InvalidArgumentError(
                 f"it needs {size} bytes at offset {start}, but its part has {self._sizes[part - 1]}"
             )
+        if part and not size:
+            raise InvalidArgumentError("it is empty, and so belongs in no part")
         if start < self._ends[part]:
             raise InvalidArgumentError(f"at offset {start} it overlaps an earlier tensor")
         self._ends[part] = start + size
@@ -155,7 +168,7 @@ class Plan(Tally):
         values = self._template[:]
         try:
             for leaf in self.leaves:
-                slot, _, kind, dtype, shape, part, start, end, data, in_place, numeric, _, _ = leaf
+                slot, _, kind, dtype, shape, part, start, end, data, in_place, numeric = leaf[:11]
                 if not numeric:
                     source = memoryview(parts[part])[start:end] if data is None else data
                     values[slot] = _read_strings(source, kind, dtype, shape)

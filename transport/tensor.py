@@ -17,11 +17,11 @@ from .view import View, address, parse_shape
 class Tensor:
     """Shares the memory of any tensor or DLPack capsule, and keeps it alive."""
 
-    __slots__ = ("__weakref__", "_host", "_view", "name")
+    __slots__ = ("__weakref__", "_held", "_host", "name")
 
     def __init__(self, source: Any, name: str | None = None) -> None:
         view = view_of(source)
-        self._view = view.but(view.array.view(), view.dtype)  # Arrays can be reshaped.
+        self._held: View | None = view.but(view.array.view(), view.dtype)  # Arrays get reshaped.
         if not isinstance(source, View | Tensor):
             self._view.ready = self._pending()
         self._host: View | None = None
@@ -46,6 +46,24 @@ class Tensor:
         tensor = cls(View.of(memory))
         tensor._view.ready = tensor._pending()
         return tensor
+
+    @property
+    def _view(self) -> View:
+        if (view := self._held) is None:
+            raise InvalidArgumentError("the tensor has been deleted")
+        return view
+
+    def delete(self) -> None:
+        """Let go of the memory now. Clones, and arrays that were exported, keep it alive."""
+        self._held = self._host = None
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._held is None
+
+    def clone(self) -> "Tensor":
+        """A second handle on the same memory."""
+        return Tensor(self)
 
     def _pending(self) -> tuple[Any, ...]:
         """Events for the work that was queued when the handle was made, and that is now."""
@@ -203,6 +221,8 @@ class Tensor:
         return dlpack.export(array, view.dtype, view.device, max_version)
 
     def __repr__(self) -> str:
+        if self.is_deleted:
+            return "Tensor(deleted)"
         name = "" if self.name is None else f"name={self.name!r}, "
         return f"Tensor({name}shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
 

@@ -14,7 +14,7 @@ class Pool(Protocol):
         """Bytes in use, and bytes kept ready for reuse."""
 
 
-KINDS = ("private", "shared_out", "shared_in", "gpu_export")
+KINDS = ("private", "shared_out", "shared_in", "store", "gpu", "gpu_export")
 # By the lane that was not used, and the reason.
 FALLBACKS: Counter[tuple[str, str]] = Counter()
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()

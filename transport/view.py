@@ -21,7 +21,7 @@ class View:
     On a GPU its address is not the host's: slice it, but never read or print it.
     """
 
-    __slots__ = ("array", "committed", "device", "dtype", "ready")
+    __slots__ = ("array", "committed", "device", "dtype", "ready", "weak")
 
     def __init__(
         self, array: Array, dtype: DType, device: Device = CPU, ready: tuple[Any, ...] = ()
@@ -31,11 +31,12 @@ class View:
         self.device = device
         self.ready = ready  # CUDA events that must be done before the memory is touched.
         self.committed = False  # It was placed on its device by name.
+        self.weak = False  # JAX's weak type.
 
     def but(self, array: Array, dtype: DType) -> "View":
         """Another way to see the same memory."""
         view = View(array, dtype, self.device, self.ready)
-        view.committed = self.committed
+        view.committed, view.weak = self.committed, self.weak and dtype is self.dtype
         return view
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -13,6 +13,8 @@ module = importlib.import_module(f".{app}", __package__)
 settings = json.loads(settings)
 if "tls" in settings:
     settings["tls"] = tw.TLS(*settings["tls"])
+if "store" in settings:
+    settings["store"] = tw.Store(*settings["store"])
 server = tw.Server(address, **settings)
 module.register(server)
 gc.disable()  # Memory must come back without it.

@@ -23,6 +23,8 @@ def register(server):
         """Returns what it gets."""
         return value
 
+    server.method(echo, name="echo_handle", framework="tensor")
+
     @server.method
     def anything(**inputs):
         return inputs
@@ -111,6 +113,23 @@ def register(server):
     @server.method
     def queued(method):
         return len(server._service.find(method).gate.waiting)
+
+    @server.method
+    def lend(size, fill, ctx: tw.Context, keep_view=False):
+        with ctx.loan(size, "uint8") as loan:
+            loan.array[:] = fill
+            if keep_view:
+                kept.append(loan.array)
+            return {"loan": loan}
+
+    @server.method
+    def expect(**options):
+        kept.append(server.expect(**options))
+        return kept[-1].descriptor
+
+    @server.method
+    def wait_for_slot(timeout):
+        return kept[-1].wait(timeout), kept.pop().shape
 
     @server.method
     def fork_and_linger(seconds):

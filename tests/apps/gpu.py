@@ -19,7 +19,6 @@ def register(server):
 
     server.method(where)
     server.method(where, name="where_on_host", device="cpu")
-    server.method(lambda value: value, name="echo_handle", framework="tensor")
     if DEVICES.uuids:
         server.method(where, name="where_on_gpu", device="gpu")
 
@@ -38,6 +37,12 @@ def register(server):
         if size not in buffers:
             buffers[size] = rig.empty((size,), np.uint8)
         return buffers[size]
+
+    @server.method
+    def lend_gpu(size, fill, ctx: tw.Context):
+        loan = ctx.loan(size, "uint8", device="cuda")
+        rig.slowly(loan.array, fill)
+        return loan
 
     @server.method
     def used():

@@ -24,7 +24,7 @@ def no_violations(violations):
 
 @pytest.fixture(scope="package")
 def server(violations):
-    with ServerProcess("gpu") as process:
+    with ServerProcess("gpu", store=["1GiB"]) as process:
         yield process
 
 

@@ -15,14 +15,25 @@ def view(tensor: Any) -> View:
     try:
         device, *others = tensor.devices()
         if device.platform != "gpu" or others:  # Shards are gathered on the host.
-            return View(np.asarray(tensor), dtype)
-        memory = dlpack.consume(dlpack.request(tensor.block_until_ready(), None))
-        return View.of(memory._replace(readonly=True))
+            view = View(np.asarray(tensor), dtype)
+        else:
+            memory = dlpack.consume(dlpack.request(tensor.block_until_ready(), None))
+            view = View.of(memory._replace(readonly=True))
+        view.weak = bool(tensor.weak_type)
+        return view
     except (AttributeError, RuntimeError, TypeError) as error:  # Deleted, or a tracer.
         raise dtypes.cannot_convert("this JAX array", f"a tensor: {error}") from None
 
 
 def wrap(view: View) -> Any:
+    array = _wrap(view)
+    if not view.weak:
+        return array
+    convert = jax.lax.convert_element_type_p.bind
+    return convert(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def _wrap(view: View) -> Any:
     if jax.dtypes.canonicalize_dtype(view.dtype.numpy) != view.dtype.numpy:
         raise dtypes.cannot_convert(
             view.dtype.name, "JAX while x64 is off: set jax_enable_x64, or send 32 bits"

@@ -12,6 +12,13 @@ from ..view import View
 
 
 def view(tensor: Any) -> View:
+    found = _view(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        found.array.flags.writeable = False  # It is a copy, which writing would not reach past.
+    return found
+
+
+def _view(tensor: Any) -> View:
     dtype = dtypes.numeric(tensor.dtype)
     try:
         if not tensor.is_cpu:

@@ -12,17 +12,19 @@ from ...protos import tensorwire_pb2 as pb
 from .. import forks, usage
 from ..errors import ResourceExhaustedError
 from ..limits import MiB
-from ..memory.block import SEGMENT_SHIFT
+from ..memory.block import ON_GPU, SEGMENT_SHIFT
 from ..memory.notices import Notices
 from ..memory.ranges import Ranges
 from ..steward import IDLE_PERIOD, Chore
+from ..view import View
 from ..workers import WORKERS
 from . import cuda
 from .devices import DEVICES
+from .shared import MIN_SLAB, SharedGpu
 
 POOL_LIMIT = 256 * MiB  # For each peer.
-MIN_SLAB = 2 * MiB  # The driver would share a smaller allocation's neighbours with it.
 GPU_ALIGNMENT = 256
+MAX_SLABS = 4096
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Slab:
     blocks: int = 0
     used: bool = True  # In this period.
     dropped: bool = False
+    shared: SharedGpu | None = None  # Then it is used in place, and is no part of the pool.
 
 
 class Exports(Chore):
@@ -54,10 +57,13 @@ class Exports(Chore):
     def _forget(self) -> None:
         self.changed, self._slabs, self._blocks = threading.Condition(), {}, {}
 
+    def _pooled(self) -> list[_Slab]:
+        return [slab for slab in self._slabs.values() if slab.shared is None]
+
     def usage(self) -> tuple[int, int]:
         with self.changed:
             in_use = sum(size for _, _, size, _ in self._blocks.values())
-            return in_use, sum(slab.size for slab in self._slabs.values()) - in_use
+            return in_use, sum(slab.size for slab in self._pooled()) - in_use
 
     def take(self, device: int, size: int, holder: object) -> tuple[int, int] | None:
         """A block's id and its pointer, or None if the pool is full."""
@@ -79,28 +85,69 @@ class Exports(Chore):
 
     def _find(self, device: int, size: int) -> tuple[int, int] | None:
         for number, slab in self._slabs.items():
-            if slab.device == device and not slab.dropped and (offset := slab.free.take(size)) >= 0:
+            usable = slab.device == device and not slab.dropped and slab.shared is None
+            if usable and (offset := slab.free.take(size)) >= 0:
                 return number, offset
         return None
 
     def _grow(self, device: int, size: int) -> bool:
         size = max(MIN_SLAB, 1 << (size - 1).bit_length())
-        if sum(slab.size for slab in self._slabs.values()) + size > POOL_LIMIT:
+        if sum(slab.size for slab in self._pooled()) + size > POOL_LIMIT:
             self._drop_empty(even_if_used=True)
             return False
         try:
             pointer, handle = cuda.export(device, size)
         except ResourceExhaustedError:
             return False
-        number = next(self._numbers)
-        try:
-            added = pb.Slab(number=number, gpu=DEVICES.uuids[device], handle=handle)
-            self._notices.send_now(None, gpu=pb.GpuNotice(added=added))
-        except OSError:
+        if not self._announce(_Slab(device, pointer, size, Ranges(size)), handle):
             cuda.free_export(device, pointer)
             return False
-        self._slabs[number] = _Slab(device, pointer, size, Ranges(size))
         return True
+
+    def _announce(self, slab: _Slab, handle: bytes) -> int:
+        number = next(self._numbers)
+        added = pb.Slab(number=number, gpu=DEVICES.uuids[slab.device], handle=handle)
+        try:
+            self._notices.send_now(None, gpu=pb.GpuNotice(added=added))
+        except OSError:
+            return 0
+        self._slabs[number] = slab
+        return number
+
+    def spare(self, device: int, size: int) -> tuple[SharedGpu, View]:
+        """Memory for a loan. That of an earlier one, dead on both sides, is open already."""
+        with self.changed:
+            for slab in self._slabs.values():
+                shared = slab.shared
+                idle = shared and shared.for_loans and not (slab.blocks or shared.has_views)
+                if (
+                    shared
+                    and idle
+                    and shared.device == device
+                    and size <= shared.size <= 2 * size + MIN_SLAB
+                ):
+                    view = shared.view()
+                    break
+            else:
+                shared = SharedGpu(device, size, for_loans=True)
+                return shared, shared.view()
+        cuda.synchronize(device)  # Our own kernels may still be queued on it.
+        return shared, view
+
+    def lend(self, shared: SharedGpu) -> int:
+        """The id of its first byte, or 0. The peer frees each id that it is sent."""
+        with self.changed:
+            known = (
+                n for n, slab in self._slabs.items() if slab.shared is shared and not slab.dropped
+            )
+            slab = _Slab(shared.device, shared.pointer, shared.size, Ranges(0), shared=shared)
+            if len(self._slabs) >= MAX_SLABS:
+                return 0
+            if not (number := next(known, 0) or self._announce(slab, shared.handle)):
+                return 0
+            self._slabs[number].blocks += 1
+            self._slabs[number].used = True
+        return number << SEGMENT_SHIFT | ON_GPU
 
     def held_by(self, holder: object) -> int:
         with self.changed:
@@ -108,7 +155,9 @@ class Exports(Chore):
 
     def give_back(self, block: int) -> None:
         with self.changed:
-            if block in self._blocks:
+            if block & ON_GPU and (lent := self._slabs.get(block >> SEGMENT_SHIFT)) and lent.shared:
+                lent.blocks = max(0, lent.blocks - 1)
+            elif block in self._blocks:
                 slab, offset, size, _ = self._blocks.pop(block)
                 slab.free.give(offset, offset + size)
                 slab.blocks -= 1
@@ -133,11 +182,13 @@ class Exports(Chore):
         with self.changed:
             if number in self._slabs and self._slabs[number].dropped:
                 slab = self._slabs.pop(number)
-                WORKERS.submit(cuda.free_export, slab.device, slab.pointer)
+                if slab.shared is None:
+                    WORKERS.submit(cuda.free_export, slab.device, slab.pointer)
 
     def close(self) -> None:
         """The peer has closed every slab, or is dead."""
         with self.changed:
             slabs, self._slabs, self._blocks = self._slabs, {}, {}
         for slab in slabs.values():
-            cuda.free_export(slab.device, slab.pointer)
+            if slab.shared is None:
+                cuda.free_export(slab.device, slab.pointer)

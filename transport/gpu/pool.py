@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 
-from .. import forks
+from .. import forks, usage
 from ..device import Device
 from ..dlpack import Memory
 from ..dtypes import DType
@@ -18,15 +18,17 @@ from . import cuda
 _QUARANTINE = 64 * MiB
 
 
-class _Owner:
-    __slots__ = ("memory", "pool", "size")
+class Owner:
+    __slots__ = ("label", "memory", "pool", "size")
 
     def __init__(self, pool: "Pool", memory: object, size: int) -> None:
         self.pool, self.memory, self.size = pool, memory, size
+        pool.changes.append(size)
 
     def __del__(self) -> None:
         self.pool.dead.append((self.memory, self.size))
         self.pool.dead_bytes += self.size
+        self.pool.changes.append(-self.size)
         self.pool.enlist()
 
 
@@ -36,7 +38,12 @@ class Pool(Chore):
     So its memory is reused only after the GPU has been synchronized, which is done in batches.
     """
 
+    kind = "gpu"
+
     def __init__(self) -> None:
+        self.changes: deque[int] = deque()
+        self._in_use = 0
+        usage.register(self)
         self.dead: deque[tuple[object, int]] = deque()
         self.dead_bytes = 0  # A hint: finalizers add to it without a lock.
         self._devices: set[int] = set()
@@ -45,12 +52,19 @@ class Pool(Chore):
         self._used = False
         forks.in_child(self, lambda pool: setattr(pool, "enlisted", bool(pool._devices)))
 
+    def usage(self) -> tuple[int, int]:
+        with forks.LOCK:
+            while self.changes:
+                self._in_use += self.changes.popleft()
+        return self._in_use, self.dead_bytes
+
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> View:
         """Uninitialized memory on a GPU with an index, or on "cpu_pinned"."""
         STEWARD.start()
         size = max(math.prod(shape) * dtype.itemsize, 1)  # Frameworks want a real pointer.
         self._devices.add(cuda.current_device() if device.index is None else device.index)
         self._used = True
+        self.usage()
         if self.dead_bytes > _QUARANTINE:
             self._recycle()
         try:
@@ -58,7 +72,7 @@ class Pool(Chore):
         except ResourceExhaustedError:
             self._recycle()
             pointer, memory = cuda.allocate(device.index, size)
-        owner = _Owner(self, memory, size)
+        owner = Owner(self, memory, size)
         return View.of(Memory(pointer, shape, None, dtype, device, False, owner))
 
     def _recycle(self, trim: bool = False) -> None:

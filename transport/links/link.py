@@ -1,24 +1,26 @@
 """What every link does, whatever carries its bytes."""
 
 from collections import deque
-from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...protos import tensorwire_pb2 as pb
+from .. import live
 from ..deadline import Deadline
 from ..dtypes import UINT8, Array
 from ..form import Form
 from ..gpu.copies import assign, fill
 from ..head import Head
-from ..memory.block import Budget, whole_pages
+from ..memory.block import FLAGS, Budget, whole_pages
 from ..memory.private import PRIVATE
 from ..message import Body, Message
 from ..placement import Placement
 from ..view import View
 
+if TYPE_CHECKING:
+    from .session import Session
+
 BY_CUDA_IPC = 1  # In place of a block's id.
-_NO_TARGETS: Mapping[int, View] = {}
 
 
 class Link:
@@ -33,6 +35,7 @@ class Link:
     may_have_arrived = True
     # Set by a caller before its request, if more frames will follow that.
     two_way = False
+    session: "Session | None" = None  # Its shared memory, if it has any.
     value_size = 0  # The bytes of the tensors in the last value that was received.
 
     def __init__(self) -> None:
@@ -66,50 +69,55 @@ class Link:
         plan = head.plan or head.make_plan()  # Every shape is checked before memory is taken.
         parts: list[Any] = [self._inline]
         self.value_size = plan.nbytes
-        if plan.placed or form.device is not None:
-            placement = Placement(plan, form, head.sizes)
-            self._claim(head, parts, placement.targets, budget, deadline)
-            return plan.build(parts, placement.present, placement.targets)
-        if head.sizes:
-            self._claim(head, parts, _NO_TARGETS, budget, deadline)
-        return plan.build(parts, None if form.is_plain else form.present)
+        if not (plan.placed or form.places):
+            if head.sizes:
+                self._claim(head, parts, None, budget, deadline)
+                live.label_all(parts, plan, form.where)
+            return plan.build(parts, None if form.is_plain else form.present)
+        placement = Placement(plan.leaves, plan.root, form)
+        self._claim(head, parts, placement, budget, deadline)
+        live.label_all(parts, plan, form.where, placement.filled)
+        value = plan.build(parts, placement.present, placement.placed)
+        placement.finish()
+        return value
 
     def _claim(
         self,
         head: Head,
         parts: list[Any],
-        targets: Mapping[int, View],
+        placement: Placement | None,
         budget: Budget,
         deadline: Deadline,
     ) -> None:
-        """Add each part to `parts`: in its target if it has one, else in a block."""
+        """Add each part to `parts`: where `placement` wants it, or else in a block."""
         blocks, sizes, total = self._blocks, head.sizes, head.nbytes
         windowed: list[View] = []
         budget.take(sizes)
         try:
             for size in sizes:
                 block = blocks[0] if blocks else 0
-                target = targets.get(len(parts)) if targets else None
-                if block > BY_CUDA_IPC and target is None:
-                    parts.append(self._adopt(size, total, budget))
+                in_memory = block > BY_CUDA_IPC
+                if in_memory and block & FLAGS:
+                    parts.append(self._borrow(size, len(parts), placement))
+                    budget.returned.append(whole_pages(size))
                     continue
-                if target is None:
-                    parts.append(PRIVATE.allocate(size, total, budget))
-                    target = View(parts[-1], UINT8)
-                else:
+                target = None if placement is None else placement.target(len(parts), in_memory)
+                if target is not None:
                     parts.append(target.array)
                     budget.returned.append(whole_pages(size))
-                if block > BY_CUDA_IPC:
+                elif in_memory:
+                    parts.append(self._adopt(size, total, budget))
+                    continue
+                else:
+                    parts.append(PRIVATE.allocate(size, total, budget))
+                    target = View(parts[-1], UINT8)
+                if in_memory:
                     assign(target, View(self._adopt(size, total, None), UINT8))
                     continue
                 if block:
                     windowed.append(target)
-                elif target.device.index is None:
-                    self._read_into(target.array.data, deadline)
                 else:
-                    with closing(fill(target)) as buffers:
-                        for buffer in buffers:
-                            self._read_into(buffer, deadline)
+                    self._stream_into(target, deadline)
                 if blocks:
                     blocks.popleft()
             if windowed:
@@ -118,6 +126,14 @@ class Link:
             budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
             raise
+
+    def _stream_into(self, target: View, deadline: Deadline) -> None:
+        if target.device.index is None:
+            self._read_into(target.array.data, deadline)
+            return
+        with closing(fill(target)) as buffers:
+            for buffer in buffers:
+                self._read_into(buffer, deadline)
 
     def discard(self) -> None:
         """Give up the parts of the last frame that were not claimed."""
@@ -136,6 +152,10 @@ class Link:
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
         """Take the first of `_blocks`. With no budget, it is only for reading once."""
+        raise NotImplementedError
+
+    def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
+        """Take the first of `_blocks`, which is in the sender's vault or on its GPU."""
         raise NotImplementedError
 
     def _read_windows(self, targets: list[View], deadline: Deadline) -> None:

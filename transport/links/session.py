@@ -5,16 +5,20 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ...protos import tensorwire_pb2 as pb
 from .. import forks, usage
 from ..errors import Error, UnavailableError
 from ..gpu.ipc import Ipc
+from ..memory.block import BORROWED, FIRST_LENT, ON_GPU, SEGMENT_SHIFT
+from ..memory.borrowed import Borrowed
 from ..memory.inbound import Inbound
+from ..memory.lent import Lent
 from ..memory.notices import Notices
 from ..memory.outbound import Outbound
+from ..memory.vault import Shares
 from ..steward import STEWARD
 from ..workers import WORKERS
 
@@ -46,6 +50,10 @@ class Session:
         self.notices = Notices(control)
         self.outbound = Outbound(self.notices, limit)
         self.inbound = Inbound(self.notices)
+        self.lent = Lent(self.notices, limit)
+        self.shares = Shares(self.notices)
+        self.borrowed = Borrowed(self.notices)
+        self.shares_in_place = False  # Until then, every report is for `outbound`.
         self.ipc = Ipc(self.notices)
         self.ended = threading.Event()
         self._on_closing: Callable[[], object] | None = on_closing
@@ -54,11 +62,27 @@ class Session:
         STEWARD.watch(control, self._on_readable)
 
     def usage(self) -> dict[str, dict[str, int]]:
-        return usage.summarize([self.outbound, self.inbound, self.ipc.exports])
+        return usage.summarize([self.outbound, self.lent, self.inbound, self.ipc.exports])
 
-    def attach(self) -> None:
+    def give_back(self, reports: Iterable[int]) -> None:
+        """Blocks that the peer has freed, or that were never sent after all."""
+        if not self.shares_in_place:
+            self.outbound.give_back(reports)
+            return
+        for report in reports:
+            if report & BORROWED:
+                self.shares.give_back(report)
+            elif report & ON_GPU:
+                self.ipc.exports.give_back(report)
+            elif report >> SEGMENT_SHIFT >= FIRST_LENT:
+                self.lent.give_back(report)
+            else:
+                self.outbound.give_back((report,))
+
+    def attach(self, even_if_closing: bool = False) -> None:
+        """Keep the session open: for a link, or for a tensor in the peer's GPU memory."""
         with forks.LOCK:
-            if self._closing:
+            if self._closing and not even_if_closing:
                 raise UnavailableError("the session has ended")
             self._links += 1
 
@@ -76,12 +100,14 @@ class Session:
         return self.notices.read(self._handle)
 
     def _handle(self, notice: pb.Notice, fd: int | None) -> None:
-        if notice.added:
+        if notice.sealed_size:
+            self.borrowed.add(notice.added, fd, notice.sealed_size)
+        elif notice.added:
             self.inbound.add(notice.added, fd)
         if notice.dropped:
             self.inbound.drop(notice.dropped)
         if freed := notice.freed[:]:
-            self.outbound.give_back(freed)
+            self.give_back(freed)
         if notice.HasField("gpu"):
             self.ipc.handle(notice.gpu)
 
@@ -104,6 +130,7 @@ class Session:
         if not self._shut:
             self._shut = True
             self.outbound.close()
+            self.borrowed.flush()
             try:
                 self.ipc.imports.close()
             finally:
@@ -113,7 +140,8 @@ class Session:
             WORKERS.start(self._end)
 
     def _end(self) -> None:
-        self.inbound.close()
+        for pool in (self.inbound, self.borrowed, self.lent, self.shares):
+            pool.close()
         with contextlib.suppress(Error):  # CUDA has failed, and its memory is lost anyway.
             self.ipc.exports.close()
         self.ended.set()

@@ -6,17 +6,19 @@ from itertools import compress
 from typing import Any
 
 from ..deadline import NEVER, Deadline
-from ..dtypes import Array
+from ..dtypes import UINT8, Array
 from ..errors import Error, InvalidArgumentError
 from ..form import Form
-from ..gpu.copies import GpuPart
+from ..gpu.copies import GpuPart, moved, wait_for
 from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
 from ..limits import QUICK_COPY, KiB, MiB
-from ..memory.block import OFFSET_MASK, SEGMENT_SHIFT, Budget
+from ..memory.block import BORROWED, OFFSET_MASK, ON_GPU, SEGMENT_SHIFT, Budget
 from ..memory.copying import Copy, copy_all
 from ..memory.private import PRIVATE
 from ..message import Body, Message, Part
+from ..placement import Placement
+from ..resident import lent_by
 from ..usage import FALLBACKS
 from ..view import View
 from .link import BY_CUDA_IPC
@@ -27,7 +29,7 @@ from .sockets import SocketLink
 _REPORT_AFTER = 4 * MiB
 # A socket holds about 200 KiB, so with this ratio a stream runs at most 50 MiB ahead.
 _BALLAST_RATIO = 256
-_BALLAST = memoryview(bytes(512 * KiB))
+_MAX_BALLAST = 512 * KiB
 
 
 class ShmLink(SocketLink):
@@ -35,9 +37,9 @@ class ShmLink(SocketLink):
 
     That holds even if the receiver has lost interest: `close` reads what is left.
 
-    A frame's notes are uint64s: its ballast, then a block, 0 or BY_CUDA_IPC for each part, then
-    blocks reported free. Ballast is bytes to skip after the body. It stands in for shared bytes
-    in the socket's buffer, so that a stream's back-pressure counts those too.
+    A frame's notes are uint64s: a block, 0 or BY_CUDA_IPC for each part, then blocks reported
+    free. The inline bytes of a stream's item end in ballast. It stands in for shared bytes in
+    the socket's buffer, so that back-pressure counts those too.
     """
 
     lane = "shm"
@@ -45,11 +47,11 @@ class ShmLink(SocketLink):
     def __init__(self, sock: socket.socket, session: Session) -> None:
         session.attach()
         super().__init__(sock)
-        self._session = session
+        self.session = self._session = session
         self._inbound = session.inbound
         self._outbound = session.outbound
+        self._borrowed = session.borrowed
         self._taken = 0  # Shared bytes received since the last report.
-        self._answering = True  # Nothing has been sent since the last frame came.
 
     def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
         if not message.parts:
@@ -59,14 +61,16 @@ class ShmLink(SocketLink):
         copies: list[Copy] = []
         streamed: list[Part] = []
         shipped: list[GpuPart] = []
+        shares: dict[Any, int] = {}
         shared = 0
         try:
             for part in message.parts:
-                if type(part) is GpuPart:
-                    direct = not on_host and not self._session.ipc.why_not(part.device, deadline)
+                on_gpu = type(part) is GpuPart
+                direct = not on_gpu or (not on_host and self._has_cuda_ipc(part, deadline))
+                if direct and part.home is not None and (block := self._share(part, shares)):
+                    blocks.append(block)
+                elif isinstance(part, GpuPart):
                     blocks.append(BY_CUDA_IPC if direct else 0)
-                    if not (direct or on_host):
-                        FALLBACKS["cuda-ipc", "unproven"] += 1
                     (shipped if direct else streamed).append(part)
                 elif taken := take(part.size, total):
                     blocks.append(taken[0])
@@ -83,25 +87,38 @@ class ShmLink(SocketLink):
         except BaseException:
             if message.shipment is not None:
                 message.shipment.finish()
-            self._outbound.give_back(blocks)
+            self._session.give_back(blocks)
             raise
-        if not self._answering:
-            message.ballast = min(shared // _BALLAST_RATIO, len(_BALLAST))
+        if message.more:
+            message.inline += bytes(min(total // _BALLAST_RATIO, _MAX_BALLAST))
         message.blocks, message.parts = blocks, ()
         if streamed:
             message.body = Body(streamed)
 
+    def _has_cuda_ipc(self, part: Any, deadline: Deadline) -> bool:
+        if refused := self._session.ipc.why_not(part.device, deadline):
+            FALLBACKS["cuda-ipc", "unproven"] += 1
+        return not refused
+
+    def _share(self, part: Part, shares: dict[Any, int]) -> int:
+        if type(part) is GpuPart:
+            wait_for(part.view.ready)  # The peer will not wait for our streams.
+        self._session.shares_in_place = True
+        return int(part.home.share(self._session, shares))
+
     def _try_stage(self, message: Message) -> bool:
         if not message.parts:
             return True
-        if message.nbytes > QUICK_COPY or GpuPart in map(type, message.parts):
+        copied = sum(part.size for part in message.parts if not lent_by(part.home, self._session))
+        ballast = message.more and message.nbytes > QUICK_COPY
+        if copied > QUICK_COPY or ballast or GpuPart in map(type, message.parts):
             return False
         trial = message.copy()
         self.stage(trial, NEVER)
         if trial.body is not None:
-            self._outbound.give_back(trial.blocks)
+            self._session.give_back(trial.blocks)
             return False
-        message.parts, message.blocks, message.ballast = (), trial.blocks, trial.ballast
+        message.parts, message.blocks, message.inline = (), trial.blocks, trial.inline
         return True
 
     def is_light(self, head: Head, form: Form) -> bool:
@@ -109,52 +126,66 @@ class ShmLink(SocketLink):
         return not copied and SocketLink.is_light(self, head, form)
 
     def send(self, message: Message, deadline: Deadline) -> None:
+        if message.parts:
+            self.stage(message, deadline)
+        inbound, notes = self._inbound, b""
+        freed = inbound.collect() if inbound.released or inbound.reports else ()
+        if freed or message.blocks:
+            notes = array("Q", (*message.blocks, *freed)).tobytes()
+        if self._borrowed.released:
+            self._borrowed.flush()
+        self._taken = 0
         try:
-            SocketLink.send(self, message, deadline)
-            self._answering = False
-            self._taken = 0
-            if message.ballast:
-                self._write(_BALLAST[: message.ballast], deadline)
+            try:
+                self._send_header(message, deadline, notes)
+            except Error:
+                self._session.give_back(message.blocks)
+                inbound.restore(freed)
+                raise
+            if message.body is not None:
+                self._send_body(message.body, deadline)
             if message.shipment is not None:
                 watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
                 message.shipment.send(lambda window: self.send(window, deadline), watch)
         finally:
+            if message.body is not None:
+                message.body.finish()
             if message.shipment is not None:
                 message.shipment.finish()
-
-    def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
-        inbound = self._inbound
-        freed = inbound.collect() if inbound.released or inbound.reports else ()
-        if freed or message.blocks:
-            notes = array("Q", (message.ballast, *message.blocks, *freed)).tobytes()
-        try:
-            SocketLink._send_header(self, message, deadline, notes)
-        except Error:
-            self._outbound.give_back(message.blocks)
-            inbound.restore(freed)
-            raise
 
     def recv(self, deadline: Deadline) -> Head:
         if self._taken > _REPORT_AFTER:
             self._taken = 0
             self._inbound.flush()
-        head = SocketLink.recv(self, deadline)
-        while head.kind == "window":  # Of a frame that was refused.
+        while (head := SocketLink.recv(self, deadline)).kind == "window":  # Of a refused frame.
             self._session.ipc.imports.release(head.frame.window.block)
-            head = SocketLink.recv(self, deadline)
-        self._answering = True
         return head
 
     def _read_notes(self, head: Head, notes: bytes) -> None:
-        end = 1 + len(head.sizes)
-        if len(notes) % 8 or len(notes) < 8 * end:
+        count = len(head.sizes)
+        if len(notes) % 8 or len(notes) < 8 * count:
             raise InvalidArgumentError("a frame must name one block for each of its parts")
         words = array("Q", notes)
-        blocks = words[1:end]
-        self._blocks.extend(blocks)
-        self._owed += words[0] - sum(compress(head.sizes, blocks))
-        if len(words) > end:
-            self._outbound.give_back(words[end:])
+        self._blocks.extend(words[:count])
+        self._owed -= sum(compress(head.sizes, words))
+        if len(words) > count:
+            self._session.give_back(words[count:])
+
+    def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
+        block, session = self._blocks[0], self._session
+        self._learn_of(block)
+        if block & BORROWED:
+            read_only = not session.same_user or (placement is not None and placement.only_reads)
+            view = View(self._borrowed.adopt(block, size, read_only), UINT8)
+        elif block & ON_GPU and placement is not None:
+            view = session.ipc.imports.adopt(block, size, session.detach)
+            session.attach(even_if_closing=True)
+        else:
+            raise InvalidArgumentError("a part is unaligned, or in GPU memory without saying so")
+        self._blocks.popleft()
+        if placement is not None and not view.device.is_cpu:
+            placement.leave_on_gpu(part, view.device)
+        return view.array if session.same_user else moved(view, view.device).array
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
         block, same_user = self._blocks[0], self._session.same_user
@@ -179,25 +210,32 @@ class ShmLink(SocketLink):
                 raise InvalidArgumentError("a frame came before the last one's windows")
             if window.block:
                 try:
-                    if not imports.has(window.block >> SEGMENT_SHIFT):
-                        self._session.read_notices()
+                    self._learn_of(window.block | ON_GPU)
                     landing.from_pool(window)
                 finally:
                     imports.release(window.block)
             else:
                 parts: list[Any] = [b""]
-                self._claim(head, parts, {}, Budget(WINDOW), deadline)
+                self._claim(head, parts, None, Budget(WINDOW), deadline)
                 landing.from_host(parts[1])
 
     def _learn_of(self, block: int) -> None:
-        if not self._inbound.knows(block):
-            self._session.read_notices()  # Its segment was announced before the frame was sent.
+        """Its segment or slab was announced before the frame was sent."""
+        if block & ON_GPU:
+            known = self._session.ipc.imports.has(block >> SEGMENT_SHIFT)
+        else:
+            known = (self._borrowed if block & BORROWED else self._inbound).knows(block)
+        if not known:
+            self._session.read_notices()
 
     def discard(self) -> None:
         while self._blocks:
             if (block := self._blocks.popleft()) > BY_CUDA_IPC:
                 self._learn_of(block)
-                self._inbound.refuse(block)
+                if block & ON_GPU:
+                    self._session.ipc.imports.release(block)
+                else:
+                    (self._borrowed if block & BORROWED else self._inbound).refuse(block)
 
     def close(self) -> None:
         if self.sock.fileno() < 0:

@@ -64,9 +64,7 @@ class SocketLink(Link):
     def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
         head, tail, inline = message.head, message.tail, message.inline
         lengths = _LENGTHS.pack(len(head), len(tail), len(notes), len(inline))
-        self._write(b"".join((lengths, head, tail, notes, inline)), deadline)
-
-    def _write(self, data: bytes | memoryview, deadline: Deadline) -> None:
+        data: bytes | memoryview = b"".join((lengths, head, tail, notes, inline))
         while True:
             try:
                 sent = self.sock.send(data, _NO_SIGPIPE)
@@ -132,6 +130,7 @@ class SocketLink(Link):
         return (
             self._owed <= len(self._buffer)
             and (form.device is None or form.device == "cpu")
+            and form.into is None
             and head.is_light()
         )
 

@@ -10,11 +10,10 @@ from .. import forks, usage
 from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
-from .block import ABANDONED, OFFSET_MASK, PAGE, SEGMENT_SHIFT, Home
+from .block import ABANDONED, FIRST_LENT, OFFSET_MASK, PAGE, SEGMENT_SHIFT, Home
 from .ranges import Ranges
 
 _MIN_SEGMENT = 64 * MiB
-_LAST_NUMBER = (1 << (64 - SEGMENT_SHIFT)) - 1
 MAX_SEGMENTS = 4096
 MAX_ADDRESS_SPACE = 32 * physical_memory()
 
@@ -34,7 +33,7 @@ class Segment:
 class Arena(Home):
     """New blocks come from one segment. When that is outgrown, it only drains."""
 
-    kind: str
+    numbers = range(1, FIRST_LENT)
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -43,7 +42,7 @@ class Arena(Home):
         self._sizes: dict[int, int] = {}
         self._segments: dict[int, Segment] = {}
         self._current: Segment | None = None
-        self._number = 0
+        self._made = 0
         self._period_end = 0.0
         usage.register(self)
 
@@ -95,10 +94,9 @@ class Arena(Home):
         largest = max((len(s.buffer) for s in segments if not s.abandoned), default=0)
         wanted = 1 << (max(_MIN_SEGMENT, 4 * expected, 2 * largest) - 1).bit_length()
         room = MAX_ADDRESS_SPACE - sum(len(s.buffer) for s in segments)
-        number = self._number % _LAST_NUMBER + 1
-        while number in self._segments:
-            number = number % _LAST_NUMBER + 1
-        self._number = number
+        while (number := self.numbers[self._made % len(self.numbers)]) in self._segments:
+            self._made += 1
+        self._made += 1
         for attempt in (wanted, size):  # The second is for a process with little address space.
             if attempt <= room:
                 try:

@@ -18,6 +18,11 @@ SEGMENT_SHIFT = 44
 OFFSET_MASK = (1 << SEGMENT_SHIFT) - 1
 # Set in a reported id: a forked process may still read the block.
 ABANDONED = 1
+# Set in the id of a part that is in GPU memory, or in a vault.
+ON_GPU, BORROWED = 2, 4
+FLAGS = 63
+# Segments from this number on hold loans.
+FIRST_LENT = 1 << 19
 
 _BYTE = np.dtype(np.uint8)
 
@@ -56,6 +61,8 @@ class Budget:
 class Home(Chore):
     """Where blocks come from. Their ids are appended to `released` when they die."""
 
+    kind: str
+
     def __init__(self) -> None:
         self.released: deque[int] = deque()
 
@@ -67,7 +74,8 @@ class Block(np.ndarray[Any, np.dtype[np.uint8]]):
     is not itself an array stays the base of all of them, and holds the only finalizer.
     """
 
-    __slots__ = ("lease",)
+    __slots__ = ("label", "lease")
+    label: Any  # For live_tensors().
     lease: tuple[Home, int, Budget | None]
 
     def __del__(self) -> None:

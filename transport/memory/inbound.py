@@ -9,6 +9,7 @@ from . import memfd
 from .arena import MAX_ADDRESS_SPACE, MAX_SEGMENTS
 from .block import (
     ABANDONED,
+    FIRST_LENT,
     OFFSET_MASK,
     PAGE,
     SEGMENT_SHIFT,
@@ -147,7 +148,8 @@ class Inbound(Home):
         with forks.LOCK:
             self._reap()
             self.reports.clear()
-            gaps = [(segment, segment.gaps()) for segment in self._segments.values()]
+            # The peer may still be using other blocks of a segment that holds its loans.
+            gaps = [(s, s.gaps()) for number, s in self._segments.items() if number < FIRST_LENT]
             self._segments = {n: segment for n, segment in self._segments.items() if segment.live}
         for segment, ranges in gaps:
             for start, end in ranges:

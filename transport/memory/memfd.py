@@ -1,12 +1,17 @@
 """Sealed anonymous files: no name to leak, no /dev/shm limit, and no SIGBUS."""
 
+import contextlib
 import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from . import libc
 from .block import PAGE
+from .notices import Notices
+
+_SEAL_FUTURE_WRITE = 0x10
 
 
 def create(size: int) -> int:
@@ -19,8 +24,26 @@ def create(size: int) -> int:
     return fd
 
 
-def seal(fd: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+def seal(fd: int, against_writers: bool = False) -> None:
+    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals | _SEAL_FUTURE_WRITE * against_writers)
+
+
+@contextlib.contextmanager
+def shared(size: int, notices: Notices, number: int) -> Iterator[int]:
+    """A new segment to map. The peer hears of it before any frame can name it."""
+    fd = create(size)
+    try:
+        seal(fd)
+        yield fd
+        notices.send_now(fd, added=number)
+    finally:
+        os.close(fd)
+
+
+def punch(buffer: Any, start: int, end: int) -> None:
+    """Give pages of a shared mapping back to the system, for every process."""
+    libc.advise(buffer, start, end, mmap.MADV_REMOVE)
 
 
 def checked_size(fd: int) -> int:

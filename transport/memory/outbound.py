@@ -1,7 +1,6 @@
 """The shared segments that this process writes and one peer reads."""
 
 import mmap
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,18 +19,11 @@ class Outbound(Arena):
         forks.in_child(self, Outbound._forget)
 
     def _map(self, number: int, size: int) -> Any:
-        fd = memfd.create(size)
-        try:
-            memfd.seal(fd)
-            buffer = libc.map_file(fd, size, mmap.MAP_SHARED)
-            # Before any frame can name the segment, on whichever socket.
-            self._notices.send_now(fd, added=number)
-        finally:
-            os.close(fd)
-        return buffer
+        with memfd.shared(size, self._notices, number) as fd:
+            return libc.map_file(fd, size, mmap.MAP_SHARED)
 
     def _discard(self, buffer: Any, start: int, end: int) -> None:
-        libc.advise(buffer, start, end, mmap.MADV_REMOVE)
+        memfd.punch(buffer, start, end)
 
     def _dropped(self, number: int) -> None:
         self._notices.send(dropped=number)

@@ -1,0 +1,84 @@
+"""The store's operations as calls, for both clients."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypedDict
+
+from ..protos import tensorwire_pb2 as pb
+from ..transport import builtin, selection
+from ..transport.builtin import Change
+from ..transport.device import DeviceLike
+from ..transport.errors import Error, of_call
+from ..transport.targets import Targets
+from ..transport.upload import Upload
+from .call import DUPLEX, END, UNARY, Call, Inputs, Options
+
+NewCall = Callable[[pb.CallKind, str, Inputs, Options], Call]
+
+
+class GetOptions(TypedDict, total=False):
+    version: int | None
+    """The default is the newest."""
+    select: Any
+    """Names, a mapping of names to slices, or the slices of a value that is one tensor."""
+    into: Any
+    """Tensors to fill, such as a live state_dict(). It must have every one that is selected."""
+    framework: str | None
+    device: DeviceLike | None
+    copy: bool
+    """False shares the store's GPU memory in place. Nothing may write to it then."""
+    timeout: float | None
+
+
+def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
+    rest: Any = dict(options)
+    try:
+        inputs = {
+            "key": key,
+            "version": rest.pop("version", None),
+            "select": selection.to_wire(rest.pop("select", None)),
+            "copy": bool(rest.pop("copy", True)),
+        }
+        if rest.get("into") is not None:
+            rest["into"] = Targets(rest["into"], exhaustive=True)
+    except Error as error:
+        of_call(error)
+        raise
+    return new_call(UNARY, builtin.READ, inputs, rest)
+
+
+def put(
+    new_call: NewCall, key: str, value: Any, timeout: float | None
+) -> tuple[Call, Callable[[], int] | None]:
+    """The call, and the blocking step that completes it, unless that is just its `complete`."""
+    try:
+        upload = Upload(value)
+        inputs: dict[str, Any] = {"key": key, "size": upload.size}
+        if upload.is_small:
+            inputs["items"] = list(upload.items())
+            return new_call(UNARY, builtin.PUT_PIECES, inputs, {"timeout": timeout}), None
+    except Error as error:
+        of_call(error)
+        raise
+    inputs["nbytes"] = upload.nbytes
+    call = new_call(DUPLEX, builtin.UPLOAD, inputs, {"timeout": timeout})
+    return call, functools.partial(feed, call, upload.items())
+
+
+def feed(call: Call, items: Iterable[Any]) -> Any:
+    """The whole of a two-way call that takes items and has one result."""
+    try:
+        call.start()
+        for item in items:
+            if not call.send(call.encode_item(item)):
+                break
+            del item
+        else:
+            call.send(call.encode_item(END))
+        return call.complete()
+    finally:
+        call.close()
+
+
+def to_change(item: Any) -> Change:
+    return Change(**item)

@@ -1,0 +1,208 @@
+"""Versioned values in memory, such as a trainer's weights for its workers."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..transport import places, selection
+from ..transport.builtin import Change
+from ..transport.deadline import CURRENT, Deadline
+from ..transport.device import DeviceLike
+from ..transport.encode import encode
+from ..transport.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from ..transport.form import Form
+from ..transport.gpu.devices import DEVICES
+from ..transport.limits import default_max_memory, format_size, parse_size
+from ..transport.memory.vault import Vaults
+from ..transport.placement import Placement
+from ..transport.plan import Leaf
+from ..transport.resident import InGpu, Resident
+from ..transport.targets import Targets
+from ..transport.tree import Path, map_tensors
+from ..transport.upload import Upload
+from .version import Builder, Version
+
+_MAX_KEY = 1024
+
+
+class Store:
+    """Give it to a server. It keeps the newest `keep` versions of each key, within `limit` bytes.
+
+    Nothing is evicted to make room. A put may use that of the version which it replaces, so
+    while it runs, the two exist side by side beyond the limit.
+    """
+
+    def __init__(self, limit: int | str | None = None, keep: int = 1) -> None:
+        if not isinstance(keep, int) or keep < 1:
+            raise InvalidArgumentError("keep must be 1 or more")
+        self.limit = default_max_memory() // 2 if limit is None else parse_size(limit)
+        self.keep = keep
+        self.used = 0  # By the versions that are kept, and by puts that are under way.
+        self._keys: dict[str, list[Version]] = {}
+        self._highest_deleted = 0
+        self._changed = threading.Condition()
+        self._vaults = Vaults()
+
+    def put(self, key: str, value: Any) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
+        upload = Upload(value)
+        return self.receive(key, upload.size, upload.nbytes, upload.items())
+
+    def receive(self, key: str, size: int | None, nbytes: int, items: Iterable[Any]) -> int:
+        """`put`, for what an Upload has made."""
+        if not isinstance(key, str) or not 0 < len(key) <= _MAX_KEY:
+            raise InvalidArgumentError(f"a key must be text of 1 to {_MAX_KEY} characters")
+        reserved = 0
+
+        def reserve(count: int) -> None:
+            nonlocal reserved
+            with self._changed:
+                self._check_room(key, count)
+                self.used += count
+                reserved += count
+
+        try:
+            with self._changed:
+                self._check_room(key, nbytes)
+            builder = Builder(key, size, self.limit, self._vaults, reserve)
+            for item in items:
+                if not isinstance(item, dict) or "skeleton" not in item:
+                    builder.add(item.pop("pieces", None) if isinstance(item, dict) else None)
+                    continue
+                encode(("value",), {key: item["skeleton"]})  # What cannot be got is not kept.
+                value, cost = builder.finish(item["skeleton"])
+                with self._changed:
+                    self._check_room(key, 0)
+                    reserved = 0
+                    return self._commit(key, value, builder.nbytes, cost, builder.on_gpu)
+            raise InvalidArgumentError("the put ended before its last item")
+        finally:
+            with self._changed:
+                self.used -= reserved
+
+    def _check_room(self, key: str, count: int) -> None:
+        versions = self._keys.get(key, [])
+        replaced = versions[0].cost if len(versions) >= self.keep else 0
+        if count >= 0 and self.used + count - replaced > self.limit:
+            raise ResourceExhaustedError(
+                f"the store is full: it has {format_size(self.used)} of {format_size(self.limit)} "
+                f"in use, and {places.quote(key)} needs {format_size(count)} more"
+            )
+
+    def _commit(self, key: str, value: Any, nbytes: int, cost: int, on_gpu: bool) -> int:
+        versions = self._keys.setdefault(key, [])
+        number = 1 + (versions[-1].number if versions else self._highest_deleted)
+        versions.append(Version(number, value, nbytes, cost, on_gpu))
+        if len(versions) > self.keep:
+            self.used -= versions.pop(0).cost
+        self._changed.notify_all()
+        return number
+
+    def _find(self, key: str, version: int | None) -> Version:
+        if not isinstance(key, str) or not isinstance(version, int | None):
+            raise InvalidArgumentError("a key is text, and a version is an int")
+        with self._changed:
+            versions = list(self._keys.get(key, ()))
+        if not versions:
+            raise NotFoundError(f"the store has no key {places.quote(key)}")
+        for candidate in reversed(versions):
+            if version in (None, candidate.number):
+                return candidate
+        kept = [candidate.number for candidate in versions]
+        raise NotFoundError(f"{places.quote(key)} has no version {version}: it keeps {kept}")
+
+    def lookup(self, key: str, version: int | None, select: Any, copy: bool) -> tuple[int, Any]:
+        """A version's number, and the selected part of it, ready to be sent."""
+        found = self._find(key, version)
+        value = selection.apply(found.value, select)
+        if copy and found.on_gpu:
+            value = map_tensors(value, _unshared, "value")
+        return found.number, value
+
+    def get(
+        self,
+        key: str,
+        *,
+        version: int | None = None,
+        select: Any = None,
+        into: Any = None,
+        framework: str | None = None,
+        device: DeviceLike | None = None,
+        copy: bool = True,
+    ) -> Any:
+        """As a client's `get`."""
+        form = Form(framework, device, None if into is None else Targets(into, exhaustive=True))
+        _, value = self.lookup(key, version, selection.to_wire(select), copy)
+        leaves: dict[Path, Leaf] = {}
+        map_tensors(value, lambda tensor, path: leaves.setdefault(path, _leaf(tensor, path)), "")
+        placement = Placement(list(leaves.values()), "value", form)
+
+        def present(tensor: Resident, path: Path) -> Any:
+            view = tensor.view
+            if not view.dtype.itemsize:
+                return view.array.copy()
+            alias = view.but(view.array.view(), view.dtype)
+            return placement.present(alias, leaves[path], must_copy=type(tensor) is not InGpu)
+
+        result = map_tensors(value, present, "value")
+        placement.finish()
+        return result
+
+    def inspect(self, key: str, version: int | None = None) -> dict[str, Any]:
+        """A version's number and size, and the dtype and shape of each of its tensors."""
+        found = self._find(key, version)
+        tensors = {}
+
+        def note(tensor: Resident, path: Path) -> None:
+            name = path[0] if len(path) == 1 else ".".join(map(str, path))
+            tensors[name] = {"dtype": tensor.view.dtype.name, "shape": tensor.view.array.shape}
+
+        map_tensors(found.value, note, "value")
+        return {"version": found.number, "nbytes": found.nbytes, "tensors": tensors}
+
+    def keys(self) -> dict[str, dict[str, Any]]:
+        """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
+        with self._changed:
+            return {
+                key: {
+                    "version": versions[-1].number,
+                    "nbytes": versions[-1].nbytes,
+                    "versions": [version.number for version in versions],
+                }
+                for key, versions in self._keys.items()
+            }
+
+    def delete(self, key: str) -> None:
+        """Forget every version. Readers keep what they have, and version numbers go on rising."""
+        with self._changed:
+            newest = self._find(key, None)
+            self._highest_deleted = max(self._highest_deleted, newest.number)
+            self.used -= sum(version.cost for version in self._keys.pop(key))
+
+    def watch(self, key: str, timeout: float | None = None) -> Iterator[Change]:
+        """The current version once there is one, and then always the newest."""
+        return self.changes(key, CURRENT.get().within(timeout))
+
+    def changes(self, key: str, deadline: Deadline) -> Iterator[Change]:
+        if not isinstance(key, str):
+            raise InvalidArgumentError("a key is text")
+        seen = 0
+        while True:
+            with self._changed:
+                while not (versions := self._keys.get(key)) or versions[-1].number <= seen:
+                    self._changed.wait(deadline.check())
+                change = Change(key, versions[-1].number, versions[-1].nbytes)
+                del versions
+            seen = change.version
+            yield change
+
+
+def _unshared(tensor: Resident, path: Path) -> Resident:
+    """A reader could write to GPU memory that it is given in place, so that is asked for."""
+    return Resident(tensor.view) if type(tensor) is InGpu else tensor
+
+
+def _leaf(tensor: Resident, path: Path) -> Leaf:
+    view = tensor.view
+    gpu = b"" if view.device.index is None else DEVICES.uuids[view.device.index]
+    return Leaf.local(path, view, gpu)

@@ -1,0 +1,113 @@
+"""A peer's vaults, mapped copy-on-write."""
+
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from .. import forks
+from ..dtypes import Array
+from ..errors import InvalidArgumentError, ResourceExhaustedError
+from ..steward import IDLE_PERIOD
+from . import libc, memfd
+from .arena import MAX_ADDRESS_SPACE
+from .block import ABANDONED, BORROWED, FLAGS, OFFSET_MASK, SEGMENT_SHIFT, Block, Home
+from .notices import Notices
+
+_MAX_UNCLAIMED = 1024
+_MAX_WARM = 8
+
+
+class Borrowed(Home):
+    """A mapping is reported free when the last tensor on it has gone.
+
+    One that is only copied from is kept a while, to save the next message its page faults.
+    """
+
+    kind = "store"
+
+    def __init__(self, notices: Notices) -> None:
+        super().__init__()
+        self._notices = notices
+        self._unclaimed: dict[int, tuple[Any, tuple[int, int]]] = {}
+        self._owners: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+        self._live: dict[int, int] = {}  # The flag that each will be reported with.
+        self._warm: dict[tuple[int, int], list[Any]] = {}  # By file: [mapping, when to drop it].
+        self._failure = ""
+        forks.before(self, Borrowed._abandon)
+        forks.in_child(self, Borrowed._forget)
+
+    def add(self, number: int, fd: int | None, size: int) -> None:
+        try:
+            if fd is None:
+                raise OSError("this process is out of file descriptors")
+            mapped = sum(len(buffer) for buffer, _ in list(self._unclaimed.values()))
+            if len(self._unclaimed) >= _MAX_UNCLAIMED or mapped + size > MAX_ADDRESS_SPACE:
+                raise OSError("the peer has shared too much")
+            if size > memfd.checked_size(fd):
+                raise OSError("it is shorter than the peer says")
+            buffer = libc.map_file(fd, size, mmap.MAP_PRIVATE)
+            self._unclaimed[number] = buffer, (os.fstat(fd).st_ino, size)
+        except OSError as error:
+            self._failure = str(error)
+
+    def knows(self, block: int) -> bool:
+        return block >> SEGMENT_SHIFT in self._unclaimed or block >> SEGMENT_SHIFT in self._live
+
+    def adopt(self, block: int, size: int, read_only: bool) -> Array:
+        number, offset = block >> SEGMENT_SHIFT, block & OFFSET_MASK & ~FLAGS
+        owner = self._owners.get(number)
+        if owner is None:
+            owner = self._claim(number, read_only)
+        if offset + size > len(owner):
+            raise InvalidArgumentError(f"a part has {size} bytes at {offset}, past its segment")
+        return np.ndarray(size, np.uint8, owner, offset)
+
+    def _claim(self, number: int, read_only: bool) -> Block:
+        if number not in self._unclaimed and self._failure:
+            raise ResourceExhaustedError(f"cannot map the sender's memory: {self._failure}")
+        if number not in self._unclaimed:
+            raise InvalidArgumentError("a part names a segment that was never shared")
+        buffer, file = self._unclaimed.pop(number)
+        with forks.LOCK:
+            if read_only and (file in self._warm or len(self._warm) < _MAX_WARM):
+                entry = self._warm.setdefault(file, [buffer, 0.0])
+                buffer, entry[1] = entry[0], 0.0
+            self._live[number] = 0
+        self._owners[number] = owner = Block(len(buffer), np.uint8, buffer)
+        owner.lease = self, number, None
+        return owner
+
+    def refuse(self, block: int) -> None:
+        number = block >> SEGMENT_SHIFT
+        self._unclaimed.pop(number, None)
+        if number not in self._live:
+            self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED])
+
+    def flush(self) -> None:
+        with forks.LOCK:
+            numbers = [self.released.popleft() for _ in range(len(self.released))]
+            flags = [(number, self._live.pop(number, 0)) for number in numbers]
+        for number, flag in flags:
+            self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED | flag])
+
+    def tend(self, now: float) -> bool:
+        self.flush()
+        with forks.LOCK:
+            for entry in self._warm.values():
+                entry[1] = entry[1] or now + 2 * IDLE_PERIOD
+            self._warm = {file: entry for file, entry in self._warm.items() if entry[1] > now}
+        return bool(self._warm)
+
+    def close(self) -> None:
+        self._unclaimed, self._warm = {}, {}
+
+    def _abandon(self) -> None:
+        for number in self._live.keys() - set(self.released):
+            self._live[number] = ABANDONED
+
+    def _forget(self) -> None:
+        self.close()
+        self.enlisted = True

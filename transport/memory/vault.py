@@ -1,0 +1,159 @@
+"""Memory that one process writes once, and any number of peers map copy-on-write."""
+
+import itertools
+import mmap
+import os
+import resource
+import weakref
+from collections import deque
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from .. import forks, usage
+from ..steward import IDLE_PERIOD, STEWARD
+from ..workers import WORKERS
+from . import libc, memfd
+from .block import ABANDONED, BORROWED, FIRST_LENT, SEGMENT_SHIFT, Block, Home, whole_pages
+from .notices import Notices
+
+_MAX_VAULTS = 1024
+_MAX_SPARES = 4
+
+
+class Vault:
+    """Sealed against every writer but our own mapping, which was made first."""
+
+    def __init__(self, size: int) -> None:
+        self.fd = memfd.create(size)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.buffer: Any = libc.map_file(self.fd, size, mmap.MAP_SHARED)
+        memfd.seal(self.fd, against_writers=True)
+        self.touched = 0  # The seal also forbids giving pages back.
+        self.reusable = True
+        self.purpose = ""
+
+
+class Tenancy:
+    """One use of a vault. It ends with the last array on `owner`, here and at every peer."""
+
+    def __init__(self, vault: Vault, owner: Block) -> None:
+        self.vault, self.owner = vault, owner
+        self.used = 0
+
+    def take(self, size: int) -> int | None:
+        """The offset of `size` bytes."""
+        offset = self.used
+        if offset + whole_pages(size) > len(self.owner):
+            return None
+        self.used += whole_pages(size)
+        self.vault.touched = max(self.vault.touched, self.used)
+        return offset
+
+
+class Vaults(Home):
+    """Writing to pages that exist is twenty times as fast, so spare vaults are kept a while."""
+
+    kind = "store"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_use: dict[int, Vault] = {}
+        self._spares: deque[tuple[float, Vault]] = deque(maxlen=_MAX_SPARES)
+        self._numbers = itertools.count()
+        forks.in_child(self, Vaults._forget)
+        usage.register(self)
+
+    def _forget(self) -> None:
+        """A child must never write to its parent's."""
+        self._in_use, self._spares = {}, deque(maxlen=_MAX_SPARES)
+
+    def usage(self) -> tuple[int, int]:
+        with forks.LOCK:
+            self._reap()
+            idle = sum(vault.touched for _, vault in self._spares)
+            return sum(vault.touched for vault in self._in_use.values()), idle
+
+    def open(self, purpose: str, size: int) -> Tenancy | None:
+        """Room for `size` bytes. None if descriptors are short, or there is no memfd."""
+        STEWARD.start()
+        size = whole_pages(size)
+        with forks.LOCK:
+            self._reap()
+            vault = self._spare(purpose, size)
+        if vault is None:
+            allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+            try:
+                if len(self._in_use) >= min(_MAX_VAULTS, allowed):
+                    return None
+                vault = Vault(size + whole_pages(size // 8))
+            except (AttributeError, OSError):
+                return None
+        vault.purpose = purpose
+        number, owner = next(self._numbers), Block(len(vault.buffer), np.uint8, vault.buffer)
+        with forks.LOCK:
+            self._in_use[number] = vault
+        owner.lease = self, number, None
+        return Tenancy(vault, owner)
+
+    def _spare(self, purpose: str, size: int) -> Vault | None:
+        for entry in self._spares:
+            vault = entry[1]
+            if vault.purpose == purpose and vault.touched <= 1.25 * size <= 1.25 * len(
+                vault.buffer
+            ):
+                self._spares.remove(entry)
+                return vault
+        return None
+
+    def _reap(self) -> None:
+        while self.released:
+            vault = self._in_use.pop(self.released.popleft(), None)
+            if vault is not None and vault.reusable:
+                self._spares.append((monotonic(), vault))
+
+    def tend(self, now: float) -> bool:
+        with forks.LOCK:
+            self._reap()
+            expired = [entry for entry in self._spares if now - entry[0] > 2 * IDLE_PERIOD]
+            for entry in expired:
+                self._spares.remove(entry)
+        if expired:
+            WORKERS.start(expired.clear)  # Freeing gigabytes takes a while.
+        return bool(self._spares)
+
+
+class Shares:
+    """The vaults that one peer has mapped. Each message gets its own mapping and number."""
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._open: dict[int, Tenancy] = {}
+        self._numbers = (1 + count % (FIRST_LENT - 1) for count in itertools.count())
+        self._closed = False
+
+    def share(self, tenancy: Tenancy) -> int:
+        """The id of the vault's first byte, or 0."""
+        with forks.LOCK:
+            if self._closed or len(self._open) >= FIRST_LENT // 2:
+                return 0
+            number = next(number for number in self._numbers if number not in self._open)
+            self._open[number] = tenancy
+        try:
+            self._notices.send_now(tenancy.vault.fd, added=number, sealed_size=tenancy.used)
+        except OSError:
+            self._open.pop(number, None)
+            return 0
+        return number << SEGMENT_SHIFT | BORROWED
+
+    def give_back(self, report: int) -> None:
+        tenancy = self._open.pop(report >> SEGMENT_SHIFT, None)
+        if tenancy is not None and report & ABANDONED:
+            tenancy.vault.reusable = False
+
+    def close(self) -> None:
+        """A reader still sees changes to the pages that it has not written."""
+        self._closed = True
+        for number in list(self._open):
+            self.give_back(number << SEGMENT_SHIFT | ABANDONED)
