@@ -196,6 +196,23 @@ def test_what_a_reader_holds_outlives_later_puts_its_connection_and_a_fork(lane)
         assert run_script(FORK + script, server.address, lane) == "2"
 
 
+def test_a_forked_child_keeps_the_versions_that_it_inherits():
+    script = """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        store, (go, tell) = tw.Store(), os.pipe()
+        store.put("k", np.full(2 << 20, 1, np.uint8))
+        if (pid := os.fork()) == 0:
+            os.read(go, 1)
+            os._exit(int(store.get("k").max()))
+        for fill in range(2, 6):
+            store.put("k", np.full(2 << 20, fill, np.uint8))
+        os.write(tell, b"!")
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """
+    assert run_script(script) == "1"
+
+
 def test_select_takes_names_and_slices(store, key):
     matrix = np.arange(600_000).reshape(1000, 600)
     store.put(key, {"a": matrix, "b": matrix + 1, "step": 3})

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # Guards all the bookkeeping of memory, and is held across a fork so that a child never inherits
-# it half done. Nothing slow happens under it, and no finalizer takes it.
-LOCK = threading.Lock()
+# it half done. Nothing slow happens under it, and no finalizer of ours takes it. It is
+# reentrant for a user's finalizer, which may close a client in the middle of any allocation.
+LOCK = threading.RLock()
 
 # Set once this process has a gRPC channel or server, whose threads a fork does not copy.
 grpc_started = False

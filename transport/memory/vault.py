@@ -62,8 +62,15 @@ class Vaults(Home):
         self._in_use: dict[int, Vault] = {}
         self._spares: deque[tuple[float, Vault]] = deque(maxlen=_MAX_SPARES)
         self._numbers = itertools.count()
+        forks.before(self, Vaults._retire)
         forks.in_child(self, Vaults._forget)
         usage.register(self)
+
+    def _retire(self) -> None:
+        """A child goes on reading the versions that it inherits."""
+        self._reap()
+        for vault in self._in_use.values():
+            vault.reusable = False
 
     def _forget(self) -> None:
         """A child must never write to its parent's."""
