@@ -32,7 +32,7 @@ examples:
 
 
 def parse_arguments() -> argparse.Namespace:
-    suites = "".join(f"  {name:8}{suite.__doc__}\n" for name, suite in SUITES.items())
+    suites = "".join(f"  {name:10}{suite.__doc__}\n" for name, suite in SUITES.items())
     names = [contender.name for contender in CONTENDERS]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, metavar="N", help="turns for each contender (default: 3)")
     add("--triton-venv", type=Path, metavar="DIR", help="a venv with nvidia-pytriton and NumPy 1")
     add("--json", type=Path, metavar="FILE", help="write every figure")
-    add("--markdown", type=Path, metavar="FILE", help="write the tables")
+    add("--markdown", type=Path, metavar="FILE", help="write the summary tables")
     add("--plot", type=Path, metavar="FILE.png", help="plot speed; cliffs go to FILE-cliffs.png")
     arguments = parser.parse_args()
     for prefix in arguments.contenders or ():
@@ -95,6 +95,7 @@ def main() -> None:
     plan = Plan(
         rounds=arguments.rounds or (1 if arguments.quick else 3),
         seconds=0.1 if arguments.quick else 0.2,
+        quick=arguments.quick,
     )
     machine = report.describe_machine()
     tables: list[report.Table] = []

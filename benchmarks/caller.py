@@ -1,9 +1,10 @@
 """The calling side of an exchange, and the loops that time it. Runs in the caller's process."""
 
+from asyncio import Runner
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from .contenders import Call, Contender
@@ -23,20 +24,25 @@ class Caller:
         self._call = call
         self._requests = requests
         self._expected = workload.reply.expected
+        self._read = touch
         self._calls = 0
 
     def time(self, seconds: float = 0, at_least: int = 1) -> list[float]:
         """The duration of each exchange, which includes letting go of the reply."""
-        durations: list[float] = []
-        call, deadline = self._call, perf_counter() + seconds
-        while len(durations) < at_least or perf_counter() < deadline:
-            request, (expected, _) = self._next()
-            start = perf_counter()
-            pages = touch(call(request))
-            durations.append(perf_counter() - start)
-            if pages != expected:
-                raise WrongResultError(f"call {self._calls} gave a wrong result")
+        return self._time(self._schedule(seconds, at_least))
+
+    def pace(self, seconds: float, hertz: float) -> list[float]:
+        """The same, with an exchange on each tick of a clock and sleep in between."""
+        durations, start = [], perf_counter()
+        for tick in range(1, round(seconds * hertz) + 1):
+            sleep(max(0, start + tick / hertz - perf_counter()))
+            durations += self.time()
         return durations
+
+    def count(self, start: float, end: float) -> int:
+        """The exchanges between two readings of `perf_counter`, which all processes share."""
+        self.time(start - perf_counter(), 0)
+        return len(self.time(end - perf_counter(), 0))
 
     def warm(self) -> None:
         """Call until two windows in a row are no faster than the best before them."""
@@ -49,8 +55,25 @@ class Caller:
     def check(self) -> None:
         """Make one call, and check every byte of the reply."""
         request, (_, expected) = self._next()
-        if checksum(self._call(request)) != expected:
-            raise WrongResultError(f"call {self._calls} gave a wrong result")
+        self._verify(checksum(self._call_to_check(request)), expected)
+
+    def _time(self, schedule: Iterator[tuple[Any, bytes]]) -> list[float]:
+        durations, call, read = [], self._call, self._read
+        for request, expected in schedule:
+            start = perf_counter()
+            pages = read(call(request))
+            durations.append(perf_counter() - start)
+            self._verify(pages, expected)
+        return durations
+
+    def _call_to_check(self, request: Any) -> Any:
+        return self._call(request)
+
+    def _schedule(self, seconds: float, at_least: int) -> Iterator[tuple[Any, bytes]]:
+        deadline, enough = perf_counter() + seconds, self._calls + at_least
+        while self._calls < enough or perf_counter() < deadline:
+            request, (pages, _) = self._next()
+            yield request, pages
 
     def _next(self) -> tuple[Any, tuple[bytes, int]]:
         call = self._calls
@@ -59,9 +82,39 @@ class Caller:
             call % len(self._expected)
         ]
 
+    def _verify(self, found: object, expected: object) -> None:
+        if found != expected:
+            raise WrongResultError(f"call {self._calls} gave a wrong result")
+
+
+class AsyncCaller(Caller):
+    """Awaits its calls in one task, so that starting the event loop is not timed."""
+
+    def __init__(self, call: Call, workload: Workload, runner: Runner) -> None:
+        super().__init__(call, workload.request.values(), workload)
+        self._runner = runner
+
+    def _time(self, schedule: Iterator[tuple[Any, bytes]]) -> list[float]:
+        durations: list[float] = []
+
+        async def exchange() -> None:
+            for request, expected in schedule:
+                start = perf_counter()
+                pages = self._read(await self._call(request))
+                durations.append(perf_counter() - start)
+                self._verify(pages, expected)
+
+        self._runner.run(exchange())
+        return durations
+
+    def _call_to_check(self, request: Any) -> Any:
+        return self._runner.run(self._call(request))
+
 
 @contextmanager
 def open_caller(contender: Contender, address: str, workload: Workload) -> Iterator[Caller]:
-    requests = workload.request.values()
     with contender.connect(address, workload) as call:
-        yield Caller(call, requests, workload)
+        if isinstance(call, Caller):
+            yield call
+        else:
+            yield Caller(call, workload.request.values(), workload)

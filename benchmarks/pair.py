@@ -12,26 +12,28 @@ from .workloads import Workload
 
 
 class Pair:
-    def __init__(self, contender: Contender) -> None:
+    def __init__(self, contender: Contender, callers: int = 1) -> None:
         self.contender = contender
         self.handler = Worker()
-        self.caller = Worker()
+        self.callers = [Worker() for _ in range(callers)]
+        self.caller = self.callers[0]
         self.closed = False
         self._suspended: list[psutil.Process] = []
 
     def connect(self, workload: Workload) -> None:
-        """Start a new server, and make a new connection to it."""
+        """Start a new server, and make a new connection to it from each caller."""
         workload.prepare()
         self.handler.enter(self.contender.serve, workload)
         address = self.handler.run(str)
-        self.caller.enter(open_caller, self.contender, address, workload)
+        for caller in self.callers:
+            caller.enter(open_caller, self.contender, address, workload)
 
     def disconnect(self) -> None:
-        self.caller.exit()
-        self.handler.exit()
+        for worker in (*self.callers, self.handler):
+            worker.exit()
 
     def processes(self) -> list[psutil.Process]:
-        return self.caller.processes() + self.handler.processes()
+        return [each for worker in (*self.callers, self.handler) for each in worker.processes()]
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -46,8 +48,8 @@ class Pair:
     def close(self) -> None:
         self.closed = True
         self._resume()
-        self.caller.close()
-        self.handler.close()
+        for worker in (*self.callers, self.handler):
+            worker.close()
 
     def _resume(self) -> None:
         while self._suspended:

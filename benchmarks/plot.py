@@ -17,11 +17,12 @@ _GROUPS = {
 }
 _OURS, _PEER, _REFERENCE = "#d9480f", "#4c6a8a", "#80868b"
 _COLUMNS = 3
+_SUITES = ("speed", "cliffs")
 
 
 def write_plots(path: Path, machine: Row, tables: list[Table]) -> None:
     """The first suite with timings goes to `path`, and the others beside it."""
-    timed = [table for table in tables if medians(table.rows)]
+    timed = [table for table in tables if table.key in _SUITES and medians(table.rows)]
     for table in timed:
         target = path if table is timed[0] else path.with_stem(f"{path.stem}-{table.key}")
         _draw(medians(table.rows), machine).savefig(target, dpi=120)

@@ -21,28 +21,45 @@ class Table:
     key: str
     title: str
     rows: list[Row]
+    detail: bool = False  # Too long for a page of docs, so left out of the Markdown file.
 
 
-def medians(rows: list[Row]) -> dict[str, dict[str, float]]:
+def figures(rows: list[Row], key: str) -> dict[str, dict[str, float]]:
     """By workload, then by contender."""
     result: dict[str, dict[str, float]] = {}
     for row in rows:
-        if "median_us" in row:
-            result.setdefault(row["workload"], {})[row["contender"]] = row["median_us"]
+        if key in row:
+            result.setdefault(row["workload"], {})[row["contender"]] = row[key]
     return result
 
 
-def timing_tables(suite: str, rows: list[Row]) -> list[Table]:
-    """Every figure, then the medians side by side."""
+def medians(rows: list[Row]) -> dict[str, dict[str, float]]:
+    return figures(rows, "median_us")
+
+
+def side_by_side(rows: list[Row]) -> list[Row]:
+    """The medians, with a row for each contender and a column for each workload."""
     by_workload = medians(rows)
-    summary = [
+    return [
         {"contender": name} | {load: times.get(name) for load, times in by_workload.items()}
         for name in dict.fromkeys(row["contender"] for row in rows if "median_us" in row)
     ]
+
+
+def detail_tables(suite: str, rows: list[Row]) -> list[Table]:
+    """Every figure, then whatever could not be timed."""
+    keys = ("workload", "contender", "note")
+    notes = [{key: row[key] for key in keys} for row in rows if "note" in row]
     return [
-        Table(suite, f"{suite.title()}: every figure", rows),
-        Table(f"{suite}_medians", f"{suite.title()}: median µs a call", summary),
+        Table(suite, f"{_heading(suite)}: every figure", rows, detail=True),
+        Table(f"{suite}_notes", f"{_heading(suite)}: not timed", notes),
     ]
+
+
+def timing_tables(suite: str, rows: list[Row]) -> list[Table]:
+    """Those, then the medians side by side."""
+    title = f"{_heading(suite)}: median µs a call"
+    return [*detail_tables(suite, rows), Table(f"{suite}_medians", title, side_by_side(rows))]
 
 
 def describe_machine() -> Row:
@@ -80,12 +97,17 @@ def write_markdown(path: Path, machine: Row, tables: list[Table]) -> None:
     heading = (
         f"{machine['cpu']}, {machine['cores']} cores, Linux {machine['kernel']}; {versions}.\n"
     )
-    path.write_text("\n".join([heading, *map(to_markdown, tables)]), encoding="utf-8")
+    brief = [to_markdown(table) for table in tables if not table.detail]
+    path.write_text("\n".join([heading, *brief]), encoding="utf-8")
 
 
 def write_json(path: Path, machine: Row, tables: list[Table]) -> None:
     results = {"machine": machine} | {table.key: table.rows for table in tables}
     path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _heading(suite: str) -> str:
+    return {"asyncio": "asyncio", "gpu": "GPU", "tls": "TLS"}.get(suite, suite.title())
 
 
 def _cell(value: Any) -> str:

@@ -26,6 +26,8 @@ _SLOW = 0.55  # A contender that needs more seconds than this for a call gets a 
 class Plan:
     rounds: int
     seconds: float  # The timed part of a turn.
+    hertz: float | None = None  # Calls a second while timing. Without it, they follow at once.
+    quick: bool = False
 
 
 class _Trial:
@@ -39,7 +41,7 @@ class _Trial:
         self._cpu = 0.0
         self.connected = False
 
-    def take_turn(self, step: Callable[..., None], *arguments: float) -> None:
+    def take_turn(self, step: Callable[..., None], *arguments: object) -> None:
         """A failure closes the pair and ends the trial, but not the run."""
         if self.pair.closed:
             return
@@ -57,7 +59,7 @@ class _Trial:
         [self._first] = self.pair.caller.run(Caller.time)
         self.pair.caller.run(Caller.check)
 
-    def time(self, seconds: float, last: bool) -> None:
+    def time(self, plan: Plan, last: bool) -> None:
         if "median_us" in self.row:
             return
         processes = self.pair.processes()
@@ -66,7 +68,10 @@ class _Trial:
         size, steady = pss(processes), False
         while not steady:
             before = cpu_seconds(processes)
-            durations = self.pair.caller.run(Caller.time, seconds, 2)
+            if plan.hertz:
+                durations = self.pair.caller.run(Caller.pace, plan.seconds, plan.hertz)
+            else:
+                durations = self.pair.caller.run(Caller.time, plan.seconds, 2)
             after = cpu_seconds(processes)
             # Filling a store with new pages is slow but even, so it can pass for steady. Calls
             # during which memory still grew count as more warming.
@@ -116,7 +121,7 @@ def compare(contenders: list[Contender], workloads: list[Workload], plan: Plan) 
                     skipped.add(name)
             for rounds_left in reversed(range(plan.rounds)):
                 for trial in trials:
-                    trial.take_turn(_Trial.time, plan.seconds, not rounds_left)
+                    trial.take_turn(_Trial.time, plan, not rounds_left)
             with ThreadPoolExecutor() as pool:  # Some servers take seconds to stop.
                 list(pool.map(lambda trial: trial.take_turn(_Trial.stop), trials))
             rows += [trial.row for trial in trials]

@@ -2,6 +2,7 @@
 
 import sys
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,14 @@ def touch(value: Any) -> bytes:
         return b"".join(map(touch, value.values()))
     array = as_numpy(value)
     return array.ravel()[:: PAGE // array.itemsize].tobytes()
+
+
+def drain(items: Iterable[Any], count: int) -> Any:
+    """Read a byte of every page of each item, and return the last. They must all be alike."""
+    pages = [touch(last := item) for item in items]
+    if pages != pages[:1] * count:
+        raise ValueError(f"a stream of {count} equal items did not arrive as it was sent")
+    return last
 
 
 def checksum(value: Any) -> int:

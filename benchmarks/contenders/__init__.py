@@ -4,14 +4,15 @@ A contender's module is imported only in its own processes. It has two context m
 
 - `serve(workload, **options)` runs in the handler's process, and yields an address. A module
   that needs no such process leaves it out.
-- `connect(address, workload, **options)` runs in the caller's, and yields a `Call`.
+- `connect(address, workload, **options)` runs in the caller's, and yields a `Call`, or a
+  `Caller` of its own.
 
 Each process has a temporary folder of its own, which is removed after it.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -29,6 +30,11 @@ class Contender:
     group: str
     options: dict[str, Any] = field(default_factory=dict)
     frameworks: tuple[str, ...] = ("numpy",)
+
+    def variant(self, kind: str, **options: Any) -> "Contender":
+        """The same library used in another way, which the module `{module}_{kind}` has."""
+        name, module = f"{self.name}-{kind}", f"{self.module}_{kind}"
+        return replace(self, name=name, module=module, options=self.options | options)
 
     def serve(self, workload: Workload) -> AbstractContextManager[str]:
         serve = getattr(import_module(f".{self.module}", __name__), "serve", None)
@@ -74,6 +80,10 @@ CONTENDERS = [
     Contender("pyzmq-bare-ipc", "pyzmq", "reference", {"transport": "ipc", "header": False}),
     Contender("floor", "floor", "reference", {}, _ALL),
 ]
+
+
+def named(contenders: list[Contender], *names: str) -> list[Contender]:
+    return [contender for contender in contenders if contender.name in names]
 
 
 def rivals(name: str, framework: str) -> list[str]:

@@ -1,8 +1,9 @@
 """Plain grpcio: a unary call, with the tensors in a protobuf `bytes` field."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import grpc
 from google.protobuf.wrappers_pb2 import BytesValue
@@ -14,16 +15,28 @@ from . import Call
 _OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
 
 
-@contextmanager
-def serve(workload: Workload) -> Iterator[str]:
+def serve(workload: Workload) -> AbstractContextManager[str]:
     handler = Handler(workload)
 
     def exchange(request: BytesValue, context: grpc.ServicerContext) -> BytesValue:
-        return BytesValue(value=b"".join(split(handler(workload.request.unpack(request.value)))))
+        return message(handler(workload.request.unpack(request.value)))
 
-    method = grpc.unary_unary_rpc_method_handler(
-        exchange, BytesValue.FromString, BytesValue.SerializeToString
-    )
+    return serving(grpc.unary_unary_rpc_method_handler, exchange)
+
+
+@contextmanager
+def connect(address: str, workload: Workload) -> Iterator[Call]:
+    with stub(address, "unary_unary") as exchange:
+        yield lambda value: workload.reply.unpack(exchange(message(value)).value)
+
+
+def message(value: Any) -> BytesValue:
+    return BytesValue(value=b"".join(split(value)))
+
+
+@contextmanager
+def serving(kind: Callable[..., Any], function: Callable[..., Any]) -> Iterator[str]:
+    method = kind(function, BytesValue.FromString, BytesValue.SerializeToString)
     server = grpc.server(ThreadPoolExecutor(1), options=_OPTIONS)
     server.add_registered_method_handlers("Benchmark", {"Exchange": method})
     port = server.add_insecure_port("127.0.0.1:0")
@@ -35,16 +48,13 @@ def serve(workload: Workload) -> Iterator[str]:
 
 
 @contextmanager
-def connect(address: str, workload: Workload) -> Iterator[Call]:
+def stub(address: str, kind: str) -> Iterator[Call]:
     with grpc.insecure_channel(address, _OPTIONS) as channel:
         grpc.channel_ready_future(channel).result(timeout=10)
         # As generated stubs do it.
-        exchange = channel.unary_unary(
+        yield getattr(channel, kind)(
             "/Benchmark/Exchange",
             BytesValue.SerializeToString,
             BytesValue.FromString,
             _registered_method=True,
-        )
-        yield lambda value: workload.reply.unpack(
-            exchange(BytesValue(value=b"".join(split(value)))).value
         )

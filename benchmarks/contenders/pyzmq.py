@@ -64,13 +64,13 @@ def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
         arrays = convert(value, "numpy")
         frames = split(arrays)
         if header:
-            frames.insert(0, json.dumps({k: _layout(a) for k, a in arrays.items()}).encode())
+            frames.insert(0, json.dumps({k: layout_of(a) for k, a in arrays.items()}).encode())
         socket.send_multipart(frames, copy=False)
         return
     # send_json and send_multipart each cost several µs more.
     array = as_numpy(value)
     if header:
-        socket.send(json.dumps(_layout(array)).encode(), _MORE)
+        socket.send(json.dumps(layout_of(array)).encode(), _MORE)
     socket.send(array.ravel(), copy=False)
 
 
@@ -88,5 +88,5 @@ def _receive(socket: zmq.Socket, payload: Payload, header: bool) -> Any:
     )
 
 
-def _layout(array: np.ndarray) -> tuple[tuple[int, ...], str]:
+def layout_of(array: np.ndarray) -> tuple[tuple[int, ...], str]:
     return array.shape, array.dtype.str

@@ -5,6 +5,6 @@
 - `run(contenders, workloads, plan)`: yields tables.
 """
 
-from . import cliffs, memory, speed
+from . import cliffs, memory, services, speed
 
-SUITES = {"speed": speed, "cliffs": cliffs, "memory": memory}
+SUITES = {"speed": speed, "cliffs": cliffs, "memory": memory, "services": services}

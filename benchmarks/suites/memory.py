@@ -11,6 +11,7 @@ from ..caller import Caller
 from ..contenders import Contender
 from ..pair import Pair
 from ..report import Row, Table
+from ..targets import result
 from ..timing import Plan
 from ..usage import MIB, peak_pss, pss
 from ..worker import WorkerError
@@ -20,6 +21,8 @@ CONTENDERS = ("tensorwire",)
 SIZES = ("1GiB",)
 
 _IMPORT_TARGET = 1.5
+_OUR_IMPORT = "import tensorwire; tensorwire.connect"  # Its names load on first use.
+_BASE_IMPORT = "import grpc, numpy"
 
 
 def run(contenders: list[Contender], workloads: list[Workload], plan: Plan) -> Iterator[Table]:
@@ -48,13 +51,13 @@ def _move(contender: Contender, move: Workload) -> Row:
         except WorkerError as error:
             return row | {"note": f"{outcome}: {error}"}
     limit = 1.1 * max(move.request.nbytes, move.reply.nbytes) + 64 * MIB
-    result = "met" if added <= limit else "missed"
-    return row | {"added_mib": added / MIB, "limit_mib": limit / MIB, "result": result}
+    verdict = result(added <= limit)
+    return row | {"added_mib": added / MIB, "limit_mib": limit / MIB, "result": verdict}
 
 
 def _compare_imports(repeats: int) -> Row:
     try:
-        samples = [(_import_ms("tensorwire"), _import_ms("grpc, numpy")) for _ in range(repeats)]
+        samples = [(_import_ms(_OUR_IMPORT), _import_ms(_BASE_IMPORT)) for _ in range(repeats)]
     except subprocess.CalledProcessError as error:
         reason = error.stderr.strip().rpartition("\n")[2]
         return {"note": f"skipped: {reason}"}
@@ -64,11 +67,11 @@ def _compare_imports(repeats: int) -> Row:
         "grpc_and_numpy_ms": base,
         "ratio": ours / base,
         "limit": _IMPORT_TARGET,
-        "result": "met" if ours <= _IMPORT_TARGET * base else "missed",
+        "result": result(ours <= _IMPORT_TARGET * base),
     }
 
 
-def _import_ms(modules: str) -> float:
-    code = f"from time import perf_counter as now; t = now(); import {modules}; print(now() - t)"
+def _import_ms(statements: str) -> float:
+    code = f"from time import perf_counter as now; t = now(); {statements}; print(now() - t)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     return 1e3 * float(done.stdout)
