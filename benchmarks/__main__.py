@@ -5,9 +5,9 @@ reads a byte of every page and returns a different, existing array of N bytes.
 The caller reads a byte of every page of that. Weights go one way only.
 
 Contenders take turns, each warmed until steady while the others are suspended.
-Compare only figures from one run. Everything runs in a network namespace that has
-only loopback, which takes Linux, `unshare` and `ip`. All contenders hold their
-memory at once: at 256MiB, about 1 to 2.5 GiB each.
+Compare only figures from one run. Every suite but gpu needs a network namespace
+that has only loopback, which takes Linux, `unshare` and `ip`. All contenders hold
+their memory at once: at 256MiB, about 1 to 2.5 GiB each.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 from . import report, workloads
 from .contenders import CONTENDERS, TRITON_VENV
 from .isolation import isolate
-from .suites import SUITES
+from .suites import DEFAULT_SUITES, SUITES
 from .timing import Plan
 
 EXAMPLES = """
@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         choices=SUITES,
         metavar="SUITE",
-        help="default: all, or only speed when --sizes is given",
+        help="default: all but gpu, or only speed when --sizes is given",
     )
     add(
         "--contenders",
@@ -60,7 +60,8 @@ def parse_arguments() -> argparse.Namespace:
         type=workloads.parse,
         metavar="SIZE",
         help="in place of each suite's own: a size such as 588KiB, alone or followed by -torch, "
-        "-jax, -strided or -varying; or resnet50, or resnet50-torch",
+        "-jax, -cuda, -strided or -varying; a dict of tensors such as 300x1MiB; robot, resnet50 "
+        "or resnet50-torch",
     )
     add("--quick", action="store_true", help="one short round: for tuning, not for reporting")
     add("--rounds", type=int, metavar="N", help="turns for each contender (default: 3)")
@@ -82,12 +83,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    chosen = arguments.suites or (["speed"] if arguments.sizes else SUITES)
+    chosen = arguments.suites or (["speed"] if arguments.sizes else DEFAULT_SUITES)
     loads = {
         name: arguments.sizes or [workloads.parse(size) for size in SUITES[name].SIZES]
         for name in chosen
     }
-    isolate()  # Only now: parsing a workload may download it.
+    if set(chosen) != {"gpu"}:
+        isolate()  # Only now: parsing a workload may download it.
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     if arguments.triton_venv:

@@ -8,7 +8,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from .contenders import Call, Contender
-from .values import checksum, touch
+from .values import checksum
 from .workloads import Workload
 
 _WINDOW = 0.02
@@ -24,7 +24,7 @@ class Caller:
         self._call = call
         self._requests = requests
         self._expected = workload.reply.expected
-        self._read = touch
+        self._read = workload.reply.read
         self._calls = 0
 
     def time(self, seconds: float = 0, at_least: int = 1) -> list[float]:

@@ -13,7 +13,7 @@ from typing import Any
 Row = dict[str, Any]
 
 _PACKAGES = "tensorwire numpy grpcio ray torch pyzmq pyarrow tritonclient jax"
-_UNITS = {"us": "µs", "ms": "ms", "mib": "MiB"}
+_UNITS = {"us": "µs", "ms": "ms", "mib": "MiB", "percent": "%", "cpu": "CPU"}
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""What is done to a value: a tensor of any framework, or a dict of them."""
+"""What is done to a value: a tensor of any framework, or a dict of them.
+
+A dict may also hold strings and floats. The framework "cuda" is PyTorch on the GPU.
+"""
 
 import sys
 import zlib
@@ -8,20 +11,28 @@ from typing import Any
 import numpy as np
 
 PAGE = 4096
+SCALARS = (str, float)
 
 
 def as_numpy(tensor: Any) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return tensor
-    return tensor.numpy() if hasattr(tensor, "numpy") else np.asarray(tensor)
+    if not hasattr(tensor, "numpy"):
+        return np.asarray(tensor)
+    return (tensor.cpu() if tensor.is_cuda else tensor).numpy()
 
 
 def convert(value: Any, framework: str) -> Any:
     """The same value in `framework`, without a copy where that allows it."""
     if isinstance(value, dict):
-        return {name: convert(tensor, framework) for name, tensor in value.items()}
+        return {
+            name: item if isinstance(item, SCALARS) else convert(item, framework)
+            for name, item in value.items()
+        }
     if framework == "numpy":
         return as_numpy(value)
+    if framework == "cuda":
+        return convert(value, "torch").cuda()
     if framework not in sys.modules:
         __import__(framework)
     module = sys.modules[framework]
@@ -32,16 +43,48 @@ def convert(value: Any, framework: str) -> Any:
 
 def split(value: Any) -> list[np.ndarray]:
     """The bytes of each tensor, copied only if it is strided."""
-    tensors = value.values() if isinstance(value, dict) else (value,)
-    return [as_numpy(tensor).ravel().view(np.uint8) for tensor in tensors]
+    return [as_numpy(tensor).ravel().view(np.uint8) for tensor in tensors_of(value)]
+
+
+def tensors_of(value: Any) -> list[Any]:
+    if not isinstance(value, dict):
+        return [value]
+    return [item for item in value.values() if not isinstance(item, SCALARS)]
+
+
+def blank_like(value: dict[str, Any]) -> dict[str, Any]:
+    """A model to load `value` into: the same NumPy or torch tensors, but zero."""
+    return {
+        name: np.zeros_like(tensor) if isinstance(tensor, np.ndarray) else tensor.clone().zero_()
+        for name, tensor in value.items()
+    }
+
+
+def copy_into(model: dict[str, Any], value: dict[str, Any]) -> None:
+    for name, tensor in model.items():
+        if isinstance(tensor, np.ndarray):
+            np.copyto(tensor, as_numpy(value[name]))
+        else:
+            tensor.copy_(value[name])
 
 
 def touch(value: Any) -> bytes:
     """Read a byte of every page. Every contender pays for this, so it is kept cheap."""
     if isinstance(value, dict):
-        return b"".join(map(touch, value.values()))
+        return b"".join(
+            [
+                repr(item).encode() if isinstance(item, SCALARS) else touch(item)
+                for item in value.values()
+            ]
+        )
     array = as_numpy(value)
     return array.ravel()[:: PAGE // array.itemsize].tobytes()
+
+
+def peek(value: Any) -> bytes:
+    """Read the last byte. On a GPU, which has no pages to fault in, this waits for the data."""
+    last = next(reversed(value.values())) if isinstance(value, dict) else value
+    return bytes([int(last[-1])])
 
 
 def drain(items: Iterable[Any], count: int) -> Any:

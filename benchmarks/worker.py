@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -123,4 +124,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     _end_with_parent()
+    # Some peers hand PyTorch read-only memory, which nothing here writes to.
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     _obey(Connection(int(sys.argv[1])))

@@ -1,18 +1,20 @@
 """What is sent and what comes back. Triton's handler imports this under NumPy 1."""
 
+import math
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .values import checksum, convert, touch
+from .values import SCALARS, checksum, convert, peek, touch
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _ROW = 1024
+_VARIANTS = 1009  # Far more than a cache of message structures holds.
 
 
 @dataclass
@@ -34,10 +36,15 @@ class Payload:
         """Call number i carries value i, modulo their count."""
         return [convert(value, self.framework) for value in self.arrays()]
 
+    @property
+    def read(self) -> Callable[[Any], bytes]:
+        """How the receiver reads a value."""
+        return peek if self.framework == "cuda" else touch
+
     @cached_property
     def expected(self) -> list[tuple[bytes, int]]:
         """The page bytes and checksum of each value. Once computed, they are pickled along."""
-        return [(touch(value), checksum(value)) for value in self.arrays()]
+        return [(self.read(value), checksum(value)) for value in self.arrays()]
 
     def assemble(self, buffers: Sequence[Any]) -> Any:
         """The value, from a buffer for each tensor."""
@@ -63,28 +70,26 @@ class Varying(Payload):
 
     def arrays(self) -> list[Any]:
         whole = self._random(self.nbytes)
-        sizes = np.linspace(self.nbytes // 3, self.nbytes, 101, dtype=int)
+        sizes = np.linspace(self.nbytes // 3, self.nbytes, _VARIANTS, dtype=int)
         return [whole[:size] for size in np.random.RandomState(0).permutation(sizes)]
 
 
-class Weights(Payload):
-    """ResNet-50's 320 tensors. Making the recipe downloads them."""
+class Named(Payload):
+    """Dicts of tensors. Their layout and size are known once the arrays have been made."""
 
     def __init__(self, framework: str) -> None:
         super().__init__(0, 0, framework)
-        self.path = _weights_file()
         self.layout: list[tuple[str, str, tuple[int, ...], int]] = []
 
     def arrays(self) -> list[Any]:
-        from safetensors.numpy import load_file
-
-        # Wider types first, so that tensors packed end to end stay aligned.
-        tensors = sorted(load_file(self.path).items(), key=lambda t: (-t[1].itemsize, t[0]))
+        values = self._dicts()
         self.layout = [
-            (name, array.dtype.str, array.shape, array.nbytes) for name, array in tensors
+            (name, item.dtype.str, item.shape, item.nbytes)
+            for name, item in values[0].items()
+            if not isinstance(item, SCALARS)
         ]
-        self.nbytes = sum(array.nbytes for _, array in tensors)
-        return [{name: array.copy() for name, array in tensors}]
+        self.nbytes = sum(nbytes for *_, nbytes in self.layout)
+        return values
 
     def assemble(self, buffers: Sequence[Any]) -> Any:
         pairs = zip(self.layout, buffers, strict=True)
@@ -97,6 +102,51 @@ class Weights(Payload):
             buffers.append(view[start : start + nbytes])
             start += nbytes
         return self.assemble(buffers)
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
+
+
+class Weights(Named):
+    """ResNet-50's 320 tensors, in one or more versions. Making the recipe downloads them."""
+
+    def __init__(self, framework: str, versions: int = 1) -> None:
+        super().__init__(framework)
+        self.path = _weights_file()
+        self.versions = versions
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        from safetensors.numpy import load_file
+
+        # Wider types first, so that tensors packed end to end stay aligned.
+        tensors = sorted(load_file(self.path).items(), key=lambda t: (-t[1].itemsize, t[0]))
+        return [
+            {name: np.asarray(array + step) for name, array in tensors}
+            for step in range(self.versions)
+        ]
+
+
+class Layers(Named):
+    """Many tensors of one size."""
+
+    def __init__(self, count: int, each: int, framework: str) -> None:
+        super().__init__(framework)
+        self.shape = count, each
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        rows = self._random(math.prod(self.shape)).reshape(self.shape)
+        return [{f"layers.{index}.weight": row.copy() for index, row in enumerate(rows)}]
+
+
+class Observation(Named):
+    """What a robot sends: its state, four camera frames, a prompt, and an ever new timestamp."""
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        frames = self._random(4 * 224 * 224 * 3).reshape(4, 224, 224, 3)
+        value: dict[str, Any] = {"state": np.linspace(-1, 1, 14, dtype=np.float32)}
+        value |= {f"camera{index}": frame.copy() for index, frame in enumerate(frames)}
+        value["prompt"] = "put the red block in the left bin"
+        return [value | {"timestamp": 1.7e9 + tick / 50} for tick in range(_VARIANTS)]
 
 
 @dataclass
@@ -121,40 +171,46 @@ class Handler:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._replies = workload.reply.values()
+        self._read = workload.request.read
         self._calls = 0
 
     def __call__(self, value: Any) -> Any:
         call, expected = self._calls, self._workload.request.expected
         self._calls += 1
         pages, crc = expected[call % len(expected)]
-        if touch(value) != pages or (
+        if self._read(value) != pages or (
             call == self._workload.checked_call and checksum(value) != crc
         ):
             # Not every peer carries exceptions; a wrong reply always fails the caller's check.
-            return convert(np.zeros(1, np.uint8), self._workload.framework)
+            return convert(np.zeros(1, np.uint8), self._workload.reply.framework)
         return self._replies[call % len(self._replies)]
 
 
 def receipt(framework: str = "numpy") -> Payload:
-    """What goes the other way when a value is moved one way."""
-    return Payload(8, seed=3, framework=framework)
+    """What goes the other way when a value is moved one way. It is never on a GPU."""
+    return Payload(8, seed=3, framework="numpy" if framework == "cuda" else framework)
 
 
 def parse(name: str) -> Workload:
-    """The workload with a name such as 588KiB, 2MiB-torch or resnet50."""
+    """The workload with a name such as 588KiB, 2MiB-torch, 300x1MiB, robot or resnet50."""
     if name in ("resnet50", "resnet50-torch"):
         framework = name.partition("-")[2] or "numpy"
         return Workload(name, Weights(framework), receipt(framework))
-    match = re.fullmatch(r"([1-9]\d*)(B|[KMG]iB)(?:-(torch|jax|strided|varying))?", name)
-    if not match:
+    if name == "robot":  # The reply is 50 actions of 14 floats.
+        return Workload(name, Observation("numpy"), Payload(50 * 14 * 4, seed=2))
+    pattern = r"(?:([1-9]\d*)x)?([1-9]\d*)(B|[KMG]iB)(?:-(torch|jax|cuda|strided|varying))?"
+    match = re.fullmatch(pattern, name)
+    if not match or (match[1] and match[4] in ("strided", "varying")):
         raise ArgumentTypeError(f"{name} is not a size such as 588KiB, 2MiB-torch or resnet50")
-    nbytes, variant = int(match[1]) * UNITS[match[2]], match[3]
+    nbytes, variant = int(match[2]) * UNITS[match[3]], match[4]
+    framework = variant if variant in ("torch", "jax", "cuda") else "numpy"
+    if match[1]:
+        return Workload(name, Layers(int(match[1]), nbytes, framework), receipt(framework))
     if variant == "strided" and nbytes % _ROW:
         raise ArgumentTypeError(f"{name}: a strided size must be a whole number of KiB")
     if variant == "varying":
         nbytes += nbytes // 2  # The named size is then the median.
     kind = {"strided": Strided, "varying": Varying}.get(variant, Payload)
-    framework = variant if variant in ("torch", "jax") else "numpy"
     return Workload(name, kind(nbytes, 1, framework), kind(nbytes, 2, framework))
 
 

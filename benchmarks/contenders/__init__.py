@@ -67,18 +67,19 @@ PEERS = [
     Contender("pyzmq-tcp", "pyzmq", "tcp", {"transport": "tcp"}, _ALL),
     Contender("torch-rpc-tcp", "torch_rpc", "tcp", {"tcp_only": True}, _TORCH),
     Contender("arrow-flight", "flight", "tcp"),
-    Contender("grpcio", "grpcio", "grpc"),
+    Contender("grpcio", "grpcio", "grpc", {}, ("numpy", "cuda")),
     Contender("triton-grpc", "triton", "grpc", {"shared_memory": False}),
 ]
 CONTENDERS = [
     *(
-        Contender(name, "tensorwire", row.against[0], {"lane": row.lane}, _ALL)
+        Contender(name, "tensorwire", row.against[0], {"lane": row.lane}, (*_ALL, "cuda"))
         for name, row in LANES.items()
     ),
     *PEERS,
     # Shown, but no lane is judged against them.
     Contender("pyzmq-bare-ipc", "pyzmq", "reference", {"transport": "ipc", "header": False}),
-    Contender("floor", "floor", "reference", {}, _ALL),
+    Contender("torch-queue", "torch_queue", "reference", {}, ("cuda",)),
+    Contender("floor", "floor", "reference", {}, (*_ALL, "cuda")),
 ]
 
 

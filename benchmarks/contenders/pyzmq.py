@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import zmq
 
-from ..values import as_numpy, convert, split
-from ..workloads import Handler, Payload, Weights, Workload
+from ..values import SCALARS, as_numpy, convert, split
+from ..workloads import Handler, Named, Payload, Workload
 from . import Call
 
 _ENDPOINTS = {"ipc": "ipc://*", "tcp": "tcp://127.0.0.1:*"}
@@ -64,7 +64,8 @@ def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
         arrays = convert(value, "numpy")
         frames = split(arrays)
         if header:
-            frames.insert(0, json.dumps({k: layout_of(a) for k, a in arrays.items()}).encode())
+            layouts = {k: a if isinstance(a, SCALARS) else layout_of(a) for k, a in arrays.items()}
+            frames.insert(0, json.dumps(layouts).encode())
         socket.send_multipart(frames, copy=False)
         return
     # send_json and send_multipart each cost several µs more.
@@ -76,11 +77,15 @@ def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
 
 def _receive(socket: zmq.Socket, payload: Payload, header: bool) -> Any:
     layout = json.loads(socket.recv()) if header else None
-    if isinstance(payload, Weights):
+    if isinstance(payload, Named):
         frames = socket.recv_multipart(copy=False)
         if not header:
             return payload.assemble(frames)
-        value = {k: np.ndarray(*layout[k], frame) for k, frame in zip(layout, frames, strict=True)}
+        rest = iter(frames)
+        value = {
+            k: v if isinstance(v, SCALARS) else np.ndarray(*v, next(rest))
+            for k, v in layout.items()
+        }
         return convert(value, payload.framework)
     frame = socket.recv(copy=False)
     return (

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..workloads import Handler, Workload
@@ -20,6 +21,21 @@ class _Actor(Handler):
 
 @contextmanager
 def connect(address: str, workload: Workload) -> Iterator[Call]:
+    # Ray's advice for torch tensors, which it otherwise copies through pickle.
+    with cluster(workload, zero_copy=True) as ray:
+        actor = start_actor(ray, _Actor, workload)
+        yield lambda value: ray.get(actor.exchange.remote(value))
+
+
+def start_actor(ray: ModuleType, kind: type, workload: Workload) -> Any:
+    actor = ray.remote(kind).remote(workload)
+    ray.get(actor.__ray_ready__.remote())
+    return actor
+
+
+@contextmanager
+def cluster(workload: Workload, zero_copy: bool) -> Iterator[ModuleType]:
+    """Yields the `ray` module, which nothing may import earlier."""
     # Without this file and these variables, Ray looks up cloud metadata and outside addresses.
     # It reads some of them on import.
     home = tempfile.gettempdir()
@@ -29,12 +45,11 @@ def connect(address: str, workload: Workload) -> Iterator[Call]:
         HOME=home,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        # Ray's advice for torch tensors, which it otherwise copies through pickle.
-        RAY_ENABLE_ZERO_COPY_TORCH_TENSORS="1",
+        RAY_ENABLE_ZERO_COPY_TORCH_TENSORS=str(int(zero_copy)),
     )
-    warnings.filterwarnings("ignore", "Zero-copy tensor serialization|The given NumPy array")
     import ray
 
+    warnings.filterwarnings("ignore", "Zero-copy tensor serialization")
     ray.init(
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
@@ -46,8 +61,6 @@ def connect(address: str, workload: Workload) -> Iterator[Call]:
         log_to_driver=False,
     )
     try:
-        actor = ray.remote(_Actor).remote(workload)
-        ray.get(actor.__ray_ready__.remote())
-        yield lambda value: ray.get(actor.exchange.remote(value))
+        yield ray
     finally:
         ray.shutdown()

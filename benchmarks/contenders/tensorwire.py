@@ -27,6 +27,8 @@ def connect(
 ) -> Iterator[Call]:
     options = form(workload.reply)
     with connected(address, lane, tls) as client:
+        if workload.framework == "cuda" and lane == "shm" and client.gpu_lane != "cuda-ipc":
+            raise RuntimeError(f"GPU tensors would go through the host: {client.explain()}")
         yield lambda value: client.call("exchange", {"value": value}, **options)
 
 
@@ -59,4 +61,5 @@ def require(client: tw.Client | tw.aio.Client, lane: str) -> None:
 
 def form(payload: Payload) -> dict[str, Any]:
     """The options with which `payload` is received."""
-    return {} if payload.framework == "numpy" else {"framework": payload.framework}
+    framework = "torch" if payload.framework == "cuda" else payload.framework
+    return {} if framework == "numpy" else {"framework": framework}

@@ -5,6 +5,13 @@
 - `run(contenders, workloads, plan)`: yields tables.
 """
 
-from . import cliffs, memory, services, speed
+from . import cliffs, gpu, memory, services, speed
 
-SUITES = {"speed": speed, "cliffs": cliffs, "memory": memory, "services": services}
+SUITES = {
+    "speed": speed,
+    "cliffs": cliffs,
+    "memory": memory,
+    "services": services,
+    "gpu": gpu,
+}
+DEFAULT_SUITES = [name for name in SUITES if name != "gpu"]

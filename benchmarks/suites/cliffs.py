@@ -1,4 +1,4 @@
-"""Sizes in between, changing sizes, PyTorch, JAX and strided arrays."""
+"""Sizes in between, changing sizes, PyTorch, JAX, strided arrays and a robot's value."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ CONTENDERS = ("tensorwire", "pyzmq-ipc", "torch-rpc-default", "floor")
 SIZES = (
     *("16KiB", "63KiB", "65KiB", "200KiB", "2MiB", "5MiB", "64MiB"),
     # To be read beside the plain array of the same size.
-    *("2MiB-varying", "2MiB-strided", "16KiB-torch", "2MiB-torch", "2MiB-jax"),
+    *("16KiB-varying", "2MiB-varying", "2MiB-strided", "16KiB-torch", "2MiB-torch", "2MiB-jax"),
+    "robot",
 )
 
 
