@@ -31,6 +31,15 @@ def pss(processes: list[Process]) -> int:
     return sum(map(min, first, second))
 
 
+def private_and_all_shared(processes: list[Process]) -> int:
+    """Their private memory and page tables, and all the shared memory of the machine, in bytes.
+
+    PSS misses shared pages that no process has mapped, such as a stored value before it is read.
+    """
+    own = (_sum_fields(f"/proc/{process.pid}/status", "RssAnon|VmPTE") for process in processes)
+    return sum(own) + _sum_fields("/proc/meminfo", "Shmem")
+
+
 def peak_pss(processes: list[Process], work: Callable[[], object]) -> int:
     """The most that was seen during `work`. Looking slows it down: never time it as well."""
     peak = 0
@@ -44,8 +53,12 @@ def peak_pss(processes: list[Process], work: Callable[[], object]) -> int:
 
 
 def _pss(process: Process) -> int:
+    return _sum_fields(f"/proc/{process.pid}/smaps_rollup", "Pss_Anon|Pss_Shmem")
+
+
+def _sum_fields(path: str, names: str) -> int:
     try:
-        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        text = Path(path).read_text()
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
+    return 1024 * sum(map(int, re.findall(rf"^(?:{names}):\s+(\d+)", text, re.MULTILINE)))

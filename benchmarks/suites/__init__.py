@@ -5,13 +5,15 @@
 - `run(contenders, workloads, plan)`: yields tables.
 """
 
-from . import cliffs, gpu, memory, services, speed
+from . import cliffs, gpu, loans, memory, services, speed, store
 
 SUITES = {
     "speed": speed,
     "cliffs": cliffs,
     "memory": memory,
     "services": services,
+    "loans": loans,
+    "store": store,
     "gpu": gpu,
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "gpu"]
