@@ -48,10 +48,9 @@ class _User:
         if checksum(self._value) != self._payload.expected[0][1]:
             raise WrongResultError("get gave a wrong result")
 
-    def let_go(self) -> None:
-        self._value = None
-
     def delete(self) -> None:
+        """Let go first: the store then hears that this memory is free before the next put."""
+        self._value = None
         self._client.delete(_KEY)
 
 
@@ -62,8 +61,7 @@ def time_put_and_get(store: Contender, workload: Workload, repeats: int) -> Row:
             samples.append((writer.run(_User.put), *reader.run(_User.get)))
             if repeat == repeats:
                 reader.run(_User.check)
-            reader.run(_User.let_go)
-            writer.run(_User.delete)  # Two versions of a large value would not fit.
+            reader.run(_User.delete)  # Two versions of a large value would double the memory.
         put, get, read = (1e3 * median(column) for column in zip(*samples[1:], strict=True))
         first = 1e3 * samples[0][0]
         return {"first_put_ms": first, "put_ms": put, "get_ms": get, "get_and_read_ms": read}

@@ -28,7 +28,8 @@ def run(contenders: list[Contender], workloads: list[Workload], plan: Plan) -> I
     others = [workload for workload in workloads if not isinstance(workload.request, Weights)]
     for store in stores:
         yield _sharing(store, [workload for workload in others if workload.name == _SHARED])
-        rows = [time_put_and_get(store, workload, plan.rounds) for workload in others]
+        timed = [workload for workload in others if workload.name != _SHARED]
+        rows = [time_put_and_get(store, workload, plan.rounds) for workload in timed]
         yield Table("store_times", "Store: put and get", rows)
 
 
