@@ -9,6 +9,7 @@ from ..transport import builtin, selection
 from ..transport.builtin import Change
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, of_call
+from ..transport.packed import pack
 from ..transport.targets import Targets
 from ..transport.upload import Upload
 from .call import DUPLEX, END, UNARY, Call, Inputs, Options
@@ -52,8 +53,12 @@ def put(
 ) -> tuple[Call, Callable[[], int] | None]:
     """The call, and the blocking step that completes it, unless that is just its `complete`."""
     try:
+        if _is_near(new_call) and (packed := _pack(key, value)):
+            inputs, copy = packed
+            call = new_call(UNARY, builtin.PUT_PACKED, {"key": key, **inputs}, {"timeout": timeout})
+            return call, functools.partial(_copy_and_call, copy, call)
         upload = Upload(value)
-        inputs: dict[str, Any] = {"key": key, "size": upload.size}
+        inputs = {"key": key, "size": upload.size}
         if upload.is_small:
             inputs["items"] = list(upload.items())
             return new_call(UNARY, builtin.PUT_PIECES, inputs, {"timeout": timeout}), None
@@ -63,6 +68,27 @@ def put(
     inputs["nbytes"] = upload.nbytes
     call = new_call(DUPLEX, builtin.UPLOAD, inputs, {"timeout": timeout})
     return call, functools.partial(feed, call, upload.items())
+
+
+def _is_near(new_call: Any) -> bool:
+    """Whether the store could keep a vault of ours."""
+    lane = new_call.__self__._endpoint.ready_lane()
+    return bool(lane and lane.session and lane.session.same_user)
+
+
+def _pack(key: str, value: Any) -> tuple[dict[str, Any], Callable[[], None]] | None:
+    try:
+        return pack(key, value)
+    except Error:  # It is an iterator, or has a fault that the other way names better.
+        return None
+
+
+def _copy_and_call(copy: Callable[[], None], call: Call) -> Any:
+    try:
+        copy()
+        return call.complete()
+    finally:
+        call.close()
 
 
 def feed(call: Call, items: Iterable[Any]) -> Any:

@@ -81,6 +81,7 @@ class ShmFront(SocketFront):
             with theirs:  # If it never reaches the client, closing it ends the session.
                 limit, forget = self.service.budget.limit // 2, partial(self._sessions.pop, key)
                 session = Session(ours, uid, limit, forget)
+                session.borrowed.passes_on = session.same_user
                 self._sessions[key] = peer, session
                 handshake.welcome(key)
                 handshake.send_socket(theirs)

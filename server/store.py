@@ -14,6 +14,7 @@ from ..transport.form import Form
 from ..transport.gpu.devices import DEVICES
 from ..transport.limits import default_max_memory, format_size, parse_size
 from ..transport.memory.vault import Vaults
+from ..transport.packed import Packed
 from ..transport.placement import Placement
 from ..transport.plan import Leaf
 from ..transport.resident import InGpu, Resident
@@ -50,8 +51,7 @@ class Store:
 
     def receive(self, key: str, size: int | None, nbytes: int, items: Iterable[Any]) -> int:
         """`put`, for what an Upload has made."""
-        if not isinstance(key, str) or not 0 < len(key) <= _MAX_KEY:
-            raise InvalidArgumentError(f"a key must be text of 1 to {_MAX_KEY} characters")
+        _check_key(key)
         reserved = 0
 
         def reserve(count: int) -> None:
@@ -70,15 +70,25 @@ class Store:
                     builder.add(item.pop("pieces", None) if isinstance(item, dict) else None)
                     continue
                 encode(("value",), {key: item["skeleton"]})  # What cannot be got is not kept.
-                value, cost = builder.finish(item["skeleton"])
+                version = builder.finish(item["skeleton"])
                 with self._changed:
                     self._check_room(key, 0)
                     reserved = 0
-                    return self._commit(key, value, builder.nbytes, cost, builder.on_gpu)
+                    return self._commit(key, version)
             raise InvalidArgumentError("the put ended before its last item")
         finally:
             with self._changed:
                 self.used -= reserved
+
+    def adopt(self, key: str, packed: Packed) -> int:
+        """`put`, for a value that its writer has laid out."""
+        if packed.tenancy is None:
+            return self.put(key, map_tensors(packed.unpack(), lambda t, _: t.view, "value"))
+        _check_key(key)
+        with self._changed:
+            self._check_room(key, packed.cost)
+            self.used += packed.cost
+            return self._commit(key, Version(packed, packed.nbytes, packed.cost))
 
     def _check_room(self, key: str, count: int) -> None:
         versions = self._keys.get(key, [])
@@ -89,14 +99,14 @@ class Store:
                 f"in use, and {places.quote(key)} needs {format_size(count)} more"
             )
 
-    def _commit(self, key: str, value: Any, nbytes: int, cost: int, on_gpu: bool) -> int:
+    def _commit(self, key: str, version: Version) -> int:
         versions = self._keys.setdefault(key, [])
-        number = 1 + (versions[-1].number if versions else self._highest_deleted)
-        versions.append(Version(number, value, nbytes, cost, on_gpu))
+        version.number = 1 + (versions[-1].number if versions else self._highest_deleted)
+        versions.append(version)
         if len(versions) > self.keep:
             self.used -= versions.pop(0).cost
         self._changed.notify_all()
-        return number
+        return version.number
 
     def _find(self, key: str, version: int | None) -> Version:
         if not isinstance(key, str) or not isinstance(version, int | None):
@@ -114,6 +124,8 @@ class Store:
     def lookup(self, key: str, version: int | None, select: Any, copy: bool) -> tuple[int, Any]:
         """A version's number, and the selected part of it, ready to be sent."""
         found = self._find(key, version)
+        if select is None and isinstance(found.content, Packed):
+            return found.number, found.content
         value = selection.apply(found.value, select)
         if copy and found.on_gpu:
             value = map_tensors(value, _unshared, "value")
@@ -133,6 +145,7 @@ class Store:
         """As a client's `get`."""
         form = Form(framework, device, None if into is None else Targets(into, exhaustive=True))
         _, value = self.lookup(key, version, selection.to_wire(select), copy)
+        value = value.unpack() if isinstance(value, Packed) else value
         leaves: dict[Path, Leaf] = {}
         map_tensors(value, lambda tensor, path: leaves.setdefault(path, _leaf(tensor, path)), "")
         placement = Placement(list(leaves.values()), "value", form)
@@ -195,6 +208,11 @@ class Store:
                 del versions
             seen = change.version
             yield change
+
+
+def _check_key(key: object) -> None:
+    if not isinstance(key, str) or not 0 < len(key) <= _MAX_KEY:
+        raise InvalidArgumentError(f"a key must be text of 1 to {_MAX_KEY} characters")
 
 
 def _unshared(tensor: Resident, path: Path) -> Resident:

@@ -7,6 +7,7 @@ from ..transport import builtin
 from ..transport.deadline import CURRENT, Deadline
 from ..transport.errors import CancelledError, InvalidArgumentError, UnsupportedError
 from ..transport.form import Form
+from ..transport.packed import Packed
 from .service import Service, going_away
 from .store import Store
 from .stream import Stream
@@ -30,6 +31,7 @@ class StoreMethods:
             builtin.WATCH: self._watch,
         }.items():
             service.add_builtin(name, function, _HANDLES)
+        service.add_builtin(builtin.PUT_PACKED, self._put_packed)
 
     @property
     def required(self) -> Store:
@@ -39,6 +41,9 @@ class StoreMethods:
 
     def _put(self, key: str, value: Any) -> int:
         return self.required.put(key, value)
+
+    def _put_packed(self, key: str, head: bytes, inline: bytes, offsets: Any, image: Any) -> int:
+        return self.required.adopt(key, Packed(head, inline, offsets, image))
 
     def _put_pieces(self, key: str, size: int, items: list[Any]) -> int:
         return self._upload(items, key, size)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """One version of a stored value, and building it from pieces."""
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from ..transport.gpu.shared import SharedGpu
 from ..transport.limits import SMALL, MiB, check_tensor_count
 from ..transport.memory.copying import Copy, copy_all
 from ..transport.memory.vault import Tenancy, Vaults
+from ..transport.packed import Packed
 from ..transport.resident import InGpu, InVault, Resident
 from ..transport.tensor import view_of
 from ..transport.tree import Path, map_tensors
@@ -26,15 +28,19 @@ _GPU_CHUNK = 64 * MiB
 _PER_NODE = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Version:
-    """Its tensors are Residents, and nothing changes them."""
+    """Nothing changes its tensors. `content` is Packed, or a value whose tensors are Residents."""
 
-    number: int
-    value: Any
+    content: Any
     nbytes: int
     cost: int  # What it counts for against the limit.
-    on_gpu: bool
+    on_gpu: bool = False
+    number: int = 0
+
+    @functools.cached_property
+    def value(self) -> Any:
+        return self.content.unpack() if isinstance(self.content, Packed) else self.content
 
 
 class Builder:
@@ -53,10 +59,6 @@ class Builder:
         self._like: int | None = None
         self._copies: list[Copy] = []
         self._copies_of: Counter[int] = Counter()
-
-    @property
-    def on_gpu(self) -> bool:
-        return bool(self._gpus)
 
     def add(self, pieces: Any) -> None:
         try:
@@ -138,8 +140,8 @@ class Builder:
             if isinstance(last, InVault):
                 last.tenancy.used = last.offset
 
-    def finish(self, skeleton: Any) -> tuple[Any, int]:
-        """The value, and its cost. The bytes of all that is no tensor are reserved here."""
+    def finish(self, skeleton: Any) -> Version:
+        """The bytes of all that is no tensor are reserved here."""
         if self._unfilled is not None:
             raise InvalidArgumentError("a tensor of the put is incomplete")
         value = map_tensors(skeleton, self._tensor, "value")
@@ -147,7 +149,7 @@ class Builder:
         self._charge(strings)
         cost = max(self.nbytes, _PER_NODE * nodes + len(self._key))
         self._reserve(cost - self.nbytes)
-        return value, cost
+        return Version(value, self.nbytes, cost, bool(self._gpus))
 
     def _tensor(self, number: Any, path: Path) -> Resident:
         array = view_of(number).array

@@ -2,6 +2,7 @@
 
 import asyncio
 import mmap
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from tensorwire.client.lanes import LANES
 from tensorwire.transport.memory.vault import Vault
+from tensorwire.transport.packed import pack
 
 from .harness import (
     KiB,
@@ -344,7 +346,7 @@ def test_readers_on_one_host_share_the_stores_memory_and_it_all_comes_back():
             start_script(script, server.address) as one,
             start_script(script, server.address) as two,
         ):
-            pids = [server.pid, one.pid, two.pid]
+            pids = [os.getpid(), server.pid, one.pid, two.pid]
             one.line(), two.line()
             before = memory(*pids)
             one.tell(), two.tell()
@@ -375,6 +377,31 @@ def test_a_plain_caller_uses_the_built_in_methods(client, key):
     version = client.call("tensorwire.put", {"key": key, "value": {"a": np.arange(3), "b": 1}})
     reply = client.call("tensorwire.get", {"key": key, "select": ["a"]})
     assert_same(reply, {"version": version, "value": {"a": np.arange(3)}})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"offsets": [1 << 30]}, {"offsets": [64]}, {"offsets": []}, {"head": b""}, {"image": 5}],
+)
+def test_a_malformed_packed_value_stores_nothing(client, key, change):
+    inputs, _ = pack(key, random_bytes(2 * MiB))
+    with pytest.raises(tw.InvalidArgumentError, match="malformed"):
+        client.call("tensorwire.put_packed", {"key": key} | inputs | change)
+    assert key not in client.keys()
+
+
+def test_what_a_writer_on_the_same_host_put_reads_the_same_on_every_lane(server, client, key):
+    tied = random_bytes(2 * MiB)
+    value = {"a": tied, "b": [tied, np.arange(9000), np.array(["é"], object)], "text": "x" * 70_000}
+    with tw.connect(server.address) as writer:
+        writer.put(key, value)
+    assert_same(client.get(key), value)
+    assert_same(client.get(key, select=["b"]), {"b": value["b"]})
+    assert_same(client.call("tensorwire.get", {"key": key})["value"], value)
+    inputs, copy = pack(key, value)  # On any other lane, the store must copy it.
+    copy()
+    client.call("tensorwire.put_packed", {"key": key} | inputs)
+    assert_same(client.get(key), value)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ INSPECT = PREFIX + "inspect"
 KEYS = PREFIX + "keys"
 DELETE = PREFIX + "delete"
 WATCH = PREFIX + "watch"
-# What our own clients use: a put in pieces, in one request or as items, and a bare value.
+# What our own clients use: a put in pieces or in a vault, and a get of the bare value.
 PUT_PIECES = PREFIX + "put_pieces"
+PUT_PACKED = PREFIX + "put_packed"
 UPLOAD = PREFIX + "upload"
 READ = PREFIX + "read"
 

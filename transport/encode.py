@@ -20,7 +20,7 @@ from .layout import LONG_BINARY, LONG_TEXT, PLACED, Layout, Root
 from .limits import Tally
 from .loan import Loan
 from .memo import Memo
-from .message import Message, Part, native
+from .message import Message, Part, Prepared, native
 from .resident import Resident
 from .tensor import Tensor, view_of
 from .view import View
@@ -33,7 +33,18 @@ _LAYOUTS: Memo[tuple[Any, ...], Layout] = Memo()
 
 def encode(root: Root, value: Any) -> Message:
     """A message for `value`. Its larger tensors are read only when it is staged or sent."""
+    if isinstance(value, Prepared) and root == ("result", True):
+        return value.message()
+    return _message(_Walk(root, value))
+
+
+def encode_on_host(root: Root, value: Any) -> Message | None:
+    """None, with nothing moved, if the value has a loan or a GPU tensor."""
     walk = _Walk(root, value)
+    return None if walk.loans or walk.marks else _message(walk)
+
+
+def _message(walk: "_Walk") -> Message:
     key, arrays = tuple(walk.tokens), walk.arrays
     layout = _LAYOUTS.get(key)
     if layout is None:
@@ -87,7 +98,7 @@ class _Walk(Tally):
 
     homes: dict[int, Resident] | None = None  # By the index of the array.
     loans: tuple[Loan, ...] = ()
-    _marks: dict[int, tuple[Any, ...]] | None = None
+    marks: dict[int, tuple[Any, ...]] | None = None
 
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
@@ -98,6 +109,9 @@ class _Walk(Tally):
         except Error as error:
             places.name(error, root[0])
             raise
+
+    def unpacked(self, value: Any) -> None:
+        (_STEPS.get(type(value)) or _find_step(value))(self, value)
 
     def mapping(self, mapping: Mapping[Any, Any]) -> None:
         items = list(mapping.items())
@@ -156,7 +170,7 @@ class _Walk(Tally):
         self.view(resident.view)
 
     def loan(self, loan: Loan) -> None:
-        if any(loan is other for other in self.loans):
+        if loan in self.loans:
             raise InvalidArgumentError("the loan is in this value twice, and can move only once")
         self.resident(loan.peek())
         self.loans += (loan,)
@@ -185,15 +199,15 @@ class _Walk(Tally):
             self.tokens += PLACED, (_UNKNOWN_GPU, "", view.weak), host.dtype, host.array.shape
             self.arrays.append(host.array)
             return
-        if self._marks is None:
-            self._marks = {}
-        if device not in self._marks:
+        if self.marks is None:
+            self.marks = {}
+        if device not in self.marks:
             DEVICES.resolve(view.device)
-            self._marks[device] = mark(device)
+            self.marks[device] = mark(device)
         origin = DEVICES.uuids[device], "cuda" * view.committed, view.weak
         self.tokens += PLACED, origin, view.dtype, view.array.shape
         self.arrays.append(
-            View(view.array, view.dtype, view.device, view.ready + self._marks[device])
+            View(view.array, view.dtype, view.device, view.ready + self.marks[device])
         )
 
 
@@ -221,6 +235,7 @@ _BASIC: dict[type, _Step] = {
     Loan: _Walk.loan,
     Resident: _Walk.resident,
     View: _Walk.view,
+    Prepared: lambda walk, value: walk.unpacked(value.unpack()),
     Tensor: lambda walk, value: walk.view(view_of(value)),
 }
 _STEPS: dict[type, _Step] = _BASIC | {dict: _Walk.mapping, np.ndarray: _Walk.ndarray}

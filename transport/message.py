@@ -165,3 +165,14 @@ class Message:
 
     def unsent(self) -> list[Unsent]:
         return [rest for rest in (self.body, self.shipment) if rest is not None and rest.remaining]
+
+
+class Prepared:
+    """A result that has been encoded before."""
+
+    def message(self) -> Message:
+        raise NotImplementedError
+
+    def unpack(self) -> Any:
+        """The value, for any other use."""
+        raise NotImplementedError

@@ -36,10 +36,10 @@ class InVault(Resident):
 
     def __init__(self, view: View, tenancy: "Tenancy", offset: int, copy: int = 0) -> None:
         super().__init__(view)
-        self.tenancy, self.offset, self._copy = tenancy, offset, copy
+        self.tenancy, self.offset, self.copy = tenancy, offset, copy
 
     def share(self, session: "Session", shares: dict[Any, int]) -> int:
-        key = self.tenancy, self._copy
+        key = self.tenancy, self.copy
         if key not in shares:
             shares[key] = session.shares.share(self.tenancy)
         return shares[key] and shares[key] | self.offset

@@ -28,10 +28,9 @@ class Targets:
     def _add(self, tensor: Any, path: Path) -> None:
         view = view_of(tensor)
         array = view.array
-        repeats = any(
-            size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
-        )
-        if not view.dtype.itemsize or not array.flags.writeable or (repeats and array.size):
+        flags = array.flags
+        steps = () if flags.c_contiguous else zip(array.shape, array.strides, strict=True)
+        if not (view.dtype.itemsize and flags.writeable) or any(n > 1 and not s for n, s in steps):
             raise InvalidArgumentError("it must be a tensor of numbers that can be written to")
         if (device := view.device.index) is not None:
             DEVICES.resolve(view.device)

@@ -33,8 +33,10 @@ def is_wanted() -> bool:
     if "opentelemetry.trace" not in sys.modules:
         return False
     api = _api()
-    provider = api.trace.get_tracer_provider()
-    return type(provider) is not api.trace.ProxyTracerProvider or bool(api.context.get_current())
+    # The public getter reads the environment each time that it finds none, for over a microsecond.
+    if getattr(api.trace, "_TRACER_PROVIDER", True) is not None:
+        return type(api.trace.get_tracer_provider()) is not api.trace.ProxyTracerProvider
+    return bool(api.context.get_current())
 
 
 class Span:

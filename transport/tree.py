@@ -14,6 +14,7 @@ from .tensor import Tensor
 from .view import View
 
 Path = tuple[Any, ...]
+_TENSORS: set[type] = set()  # The types that have turned out to be.
 
 
 def is_tensor(value: object) -> bool:
@@ -26,10 +27,16 @@ def is_tensor(value: object) -> bool:
 def map_tensors(value: Any, change: Callable[[Any, Path], Any], root: str, at: Path = ()) -> Any:
     """A copy of the containers of `value`, with `change(tensor, path)` for each tensor."""
     try:
+        if type(value) in _TENSORS:
+            return change(value, at)
         if len(at) > MAX_DEPTH:
             raise InvalidArgumentError(f"nesting is deeper than the limit of {MAX_DEPTH}")
         if not isinstance(value, Mapping | list | tuple):
-            return change(value, at) if is_tensor(value) else value
+            if not is_tensor(value):
+                return value
+            if len(_TENSORS) < 1000:
+                _TENSORS.add(type(value))
+            return change(value, at)
     except Error as error:
         places.add(error, *at)
         places.name(error, root)

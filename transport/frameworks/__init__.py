@@ -34,6 +34,7 @@ TYPES = {
     "cupy": ("ndarray",),
 }
 SELF_SUFFICIENT = ("torch", "jax")
+_VIEWERS: dict[type, Callable[[Any], View]] = {}
 
 
 @functools.cache
@@ -51,8 +52,13 @@ def framework_of(candidate: object) -> str | None:
 
 def viewer(candidate: object) -> Callable[[Any], View] | None:
     """What makes a View of this object and any other of its type. None if it is no tensor."""
-    framework = framework_of(candidate)
-    return protocols.viewer(candidate) if framework is None else adapter(framework).view
+    if (known := _VIEWERS.get(type(candidate))) is not None:
+        return known
+    if (framework := framework_of(candidate)) is None:
+        return protocols.viewer(candidate)
+    if len(_VIEWERS) < 1000:  # A program may make new types without end.
+        _VIEWERS[type(candidate)] = adapter(framework).view
+    return adapter(framework).view
 
 
 def current_streams(device: int) -> list[int]:

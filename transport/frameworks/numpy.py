@@ -14,6 +14,8 @@ def view(tensor: Any) -> View:
         if isinstance(tensor, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
         tensor = np.asarray(tensor)
+    if (dtype := dtypes.BY_NUMPY.get(tensor.dtype)) is not None:
+        return View(tensor, dtype)
     if tensor.dtype.kind in strings.KINDS:
         return View(tensor, strings.dtype_of(tensor))
     return View(tensor, dtypes.numeric(tensor.dtype))

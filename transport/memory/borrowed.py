@@ -15,6 +15,7 @@ from . import libc, memfd
 from .arena import MAX_ADDRESS_SPACE
 from .block import ABANDONED, BORROWED, FLAGS, OFFSET_MASK, SEGMENT_SHIFT, Block, Home
 from .notices import Notices
+from .vault import SealedFile, Tenancy
 
 _MAX_UNCLAIMED = 1024
 _MAX_WARM = 8
@@ -30,6 +31,8 @@ class Borrowed(Home):
 
     def __init__(self, notices: Notices) -> None:
         super().__init__()
+        self.passes_on = False  # A store can give its readers what a writer gave it.
+        self._files: dict[int, SealedFile] = {}
         self._notices = notices
         self._unclaimed: dict[int, tuple[Any, tuple[int, int]]] = {}
         self._owners: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
@@ -50,6 +53,12 @@ class Borrowed(Home):
                 raise OSError("it is shorter than the peer says")
             buffer = libc.map_file(fd, size, mmap.MAP_PRIVATE)
             self._unclaimed[number] = buffer, (os.fstat(fd).st_ino, size)
+            if (
+                self.passes_on
+                and SealedFile.is_affordable()
+                and memfd.is_sealed_against_writers(fd)
+            ):
+                self._files[number] = SealedFile(os.dup(fd))
         except OSError as error:
             self._failure = str(error)
 
@@ -80,10 +89,20 @@ class Borrowed(Home):
         owner.lease = self, number, None
         return owner
 
+    def tenancy(self, owner: Block, array: Array) -> Tenancy | None:
+        """What lets other peers map the vault that `array` is the whole of."""
+        file = self._files.get(owner.lease[1])
+        if file is None or array.nbytes != owner.nbytes:
+            return None
+        tenancy = Tenancy(file, owner)
+        tenancy.used = len(owner)
+        return tenancy
+
     def refuse(self, block: int) -> None:
         number = block >> SEGMENT_SHIFT
         self._unclaimed.pop(number, None)
         if number not in self._live:
+            self._files.pop(number, None)
             self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED])
 
     def flush(self) -> None:
@@ -91,6 +110,8 @@ class Borrowed(Home):
             numbers = [self.released.popleft() for _ in range(len(self.released))]
             flags = [(number, self._live.pop(number, 0)) for number in numbers]
         for number, flag in flags:
+            if (file := self._files.pop(number, None)) and not file.reusable:
+                flag = ABANDONED
             self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED | flag])
 
     def tend(self, now: float) -> bool:
@@ -102,7 +123,7 @@ class Borrowed(Home):
         return bool(self._warm)
 
     def close(self) -> None:
-        self._unclaimed, self._warm = {}, {}
+        self._unclaimed, self._warm, self._files = {}, {}, {}
 
     def _abandon(self) -> None:
         for number in self._live.keys() - set(self.released):

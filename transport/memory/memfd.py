@@ -46,6 +46,10 @@ def punch(buffer: Any, start: int, end: int) -> None:
     libc.advise(buffer, start, end, mmap.MADV_REMOVE)
 
 
+def is_sealed_against_writers(fd: int) -> bool:
+    return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEAL_FUTURE_WRITE)
+
+
 def checked_size(fd: int) -> int:
     """The size of a peer's file, if it is one that can never fault under a mapping."""
     if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:

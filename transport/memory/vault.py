@@ -7,7 +7,7 @@ import resource
 import weakref
 from collections import deque
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,23 +22,38 @@ _MAX_VAULTS = 1024
 _MAX_SPARES = 4
 
 
-class Vault:
-    """Sealed against every writer but our own mapping, which was made first."""
+class SealedFile:
+    """A vault's descriptor. A process keeps only so many, and copies instead when it has them."""
 
-    def __init__(self, size: int) -> None:
-        self.fd = memfd.create(size)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-        self.buffer: Any = libc.map_file(self.fd, size, mmap.MAP_SHARED)
-        memfd.seal(self.fd, against_writers=True)
+    _all: ClassVar[weakref.WeakSet["SealedFile"]] = weakref.WeakSet()
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+        self._all.add(self)
+        self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
         self.reusable = True
         self.purpose = ""
+
+    @classmethod
+    def is_affordable(cls) -> bool:
+        return len(cls._all) < min(_MAX_VAULTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+
+
+class Vault(SealedFile):
+    """Sealed against every writer but our own mapping, which was made first."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(memfd.create(size))
+        self.buffer = libc.map_file(self.fd, size, mmap.MAP_SHARED)
+        memfd.seal(self.fd, against_writers=True)
 
 
 class Tenancy:
     """One use of a vault. It ends with the last array on `owner`, here and at every peer."""
 
-    def __init__(self, vault: Vault, owner: Block) -> None:
+    def __init__(self, vault: SealedFile, owner: Block) -> None:
         self.vault, self.owner = vault, owner
         self.used = 0
 
@@ -90,9 +105,8 @@ class Vaults(Home):
             self._reap()
             vault = self._spare(purpose, size)
         if vault is None:
-            allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
             try:
-                if len(self._in_use) >= min(_MAX_VAULTS, allowed):
+                if not SealedFile.is_affordable():
                     return None
                 vault = Vault(size + whole_pages(size // 8))
             except (AttributeError, OSError):
