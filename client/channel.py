@@ -1,16 +1,16 @@
 """RPCs that carry bytes, on grpcio. Its errors become ours here."""
 
 import re
-import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import grpc
 
 from ..transport import errors, forks
 from ..transport.deadline import Deadline
+from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
+from ..transport.outbox import Outbox
 from .settings import Settings
 
 _OPTIONS = [
@@ -20,9 +20,14 @@ _OPTIONS = [
     ("grpc.service_config_disable_resolution", 1),  # DNS must not switch on retries.
     ("SingleThreadedUnaryStream", 1),
 ]
+# For a server that is not ours. It sends a result in one message, and by gRPC's default it drops
+# a connection that pings more often than every five minutes.
+_FOREIGN = {"grpc.max_receive_message_length": MAX_MESSAGE, "grpc.keepalive_time_ms": 360_000}
 _NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
+_BROKEN = ("Stream removed", "Received RST_STREAM")
 _TOO_LARGE = re.compile(r"http2 header with status: 413")
-_QUEUED_MESSAGES = 2
+
+Headers = Sequence[tuple[str, str]]
 
 
 class Rpc(Protocol):
@@ -36,10 +41,20 @@ class Rpc(Protocol):
 
 
 class Channel(Protocol):
-    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+    def open(
+        self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
+    ) -> Rpc:
         """Start an RPC. `only` is its one request, if no more will follow."""
 
     def close(self) -> None: ...
+
+
+def ask(channel: Channel, path: str, request: bytes, deadline: Deadline) -> bytes:
+    """The whole of a unary RPC."""
+    rpc = channel.open(path, request, deadline.remaining())
+    reply = rpc.recv() or b""
+    rpc.recv()
+    return reply
 
 
 class Grpcio:
@@ -59,28 +74,33 @@ GRPCIO = Grpcio()
 
 
 class DirectChannel:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, foreign: bool = False) -> None:
         forks.grpc_started = True
+        self._foreign = foreign
+        options = list((dict(_OPTIONS) | _FOREIGN).items()) if foreign else _OPTIONS
         target, tls = f"dns:///{settings.address}", settings.tls
         if tls is None:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
+            self._channel = grpc.insecure_channel(target, options)
         else:
             name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            self._channel = grpc.secure_channel(target, tls.channel_credentials(), _OPTIONS + name)
+            self._channel = grpc.secure_channel(target, tls.channel_credentials(), options + name)
         token = settings.authorization
-        self._metadata = None if token is None else (("authorization", token),)
+        self._metadata = () if token is None else (("authorization", token),)
         self._stubs: dict[tuple[str, bool], Any] = {}
         GRPCIO.objects.add(self._channel)
 
-    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+    def open(
+        self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
+    ) -> Rpc:
         try:
             stub = self._stubs.get((path, only is None))
             if stub is None:
                 make = self._channel.stream_stream if only is None else self._channel.unary_stream
                 stub = self._stubs[path, only is None] = make(path)
-            outbox = _Outbox() if only is None else None
+            outbox = Outbox() if only is None else None
             request: Any = only if outbox is None else iter(outbox)
-            return _DirectRpc(stub(request, timeout, self._metadata), outbox)
+            call = stub(request, timeout, (*self._metadata, *headers) or None)
+            return _DirectRpc(call, outbox, self._foreign)
         except ValueError:
             raise errors.UnavailableError("the channel is closed") from None
 
@@ -89,41 +109,9 @@ class DirectChannel:
         GRPCIO.objects.discard(self._channel)
 
 
-class _Outbox:
-    """Hands messages to the thread that grpcio sends them from."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._messages: deque[bytes | None] = deque()
-        self._closed = False
-
-    def put(self, data: bytes | None, deadline: Deadline) -> bool:
-        with self._changed:
-            while len(self._messages) >= _QUEUED_MESSAGES and not self._closed:
-                self._changed.wait(deadline.check())
-            if not self._closed:
-                self._messages.append(data)
-                self._changed.notify_all()
-            return not self._closed
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._messages.clear()
-            self._changed.notify_all()
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._get, None)
-
-    def _get(self) -> bytes | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._messages or self._closed)
-            self._changed.notify_all()
-            return self._messages.popleft() if self._messages else None
-
-
 class _DirectRpc:
-    def __init__(self, call: Any, outbox: _Outbox | None) -> None:
+    def __init__(self, call: Any, outbox: Outbox | None, foreign: bool) -> None:
+        self._foreign = foreign
         self._call = call
         self._outbox = outbox
         if outbox is not None and not call.add_callback(outbox.close):
@@ -144,7 +132,9 @@ class _DirectRpc:
             code = grpc.StatusCode.RESOURCE_EXHAUSTED
             details = "a proxy refused the request as too large (nginx: set client_max_body_size 0)"
         if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
-            code = grpc.StatusCode.UNAVAILABLE  # The stream broke. Handlers' errors come in frames.
+            # Our handlers' errors come in frames, so the stream broke. Others' come like this.
+            broke = not self._foreign or details.startswith(_BROKEN)
+            code = grpc.StatusCode.UNAVAILABLE if broke else grpc.StatusCode.UNKNOWN
         raise errors.for_code(
             code.value[0], errors.printable(details), not details.startswith(_NEVER_SENT)
         )

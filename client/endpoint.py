@@ -8,7 +8,7 @@ from time import monotonic
 from google.protobuf.message import DecodeError
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import forks
+from ..transport import forks, places
 from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import (
     CancelledError,
@@ -18,11 +18,14 @@ from ..transport.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from ..transport.inference_wire import MAX_MESSAGE, OUR_NAME
 from ..transport.links.grpc import SERVICE
 from ..transport.version import PROTOCOL
 from ..transport.workers import WORKERS
-from .channel import Channel
+from .channel import Channel, ask
+from .inference_models import identify
 from .lanes import LANES
+from .lanes.inference import InferenceLane
 from .lanes.lane import Lane, Setup
 from .relay import open_channel
 from .settings import Settings
@@ -79,27 +82,31 @@ class Endpoint:
         inherited, self._inherited = self._inherited, None
         if inherited is None:
             return None
-        setup = dataclasses.replace(inherited.setup, channel=open_channel(self.settings))
+        channel = open_channel(self.settings, inherited.setup.foreign)
+        setup = dataclasses.replace(inherited.setup, channel=channel)
         try:
             return type(inherited)(setup, deadline)
         except (Error, OSError):
             return None
 
     def _connect(self, deadline: Deadline) -> Lane:
-        channel = open_channel(self.settings)
+        setup = Setup(self.settings, pb.ConnectResponse(), open_channel(self.settings))
         try:
-            setup = Setup(self.settings, pb.ConnectResponse(), channel)
             self._set_up(setup, deadline)
             return self._choose(setup, deadline)
         except BaseException:
-            channel.close()
+            setup.channel.close()
             raise
 
     def _set_up(self, setup: Setup, deadline: Deadline) -> None:
         address = self.settings.address
         start = monotonic()
         try:
-            setup.offer.ParseFromString(_connect(setup.channel, deadline))
+            try:
+                setup.offer.ParseFromString(_connect(setup.channel, deadline))
+            except UnsupportedError:
+                if not _set_up_foreign(setup, deadline):
+                    raise
             setup.seconds = monotonic() - start
         except DecodeError:
             raise UnsupportedError(f"{address} does not speak tensorwire's protocol") from None
@@ -115,10 +122,11 @@ class Endpoint:
 
     def _choose(self, setup: Setup, deadline: Deadline) -> Lane:
         wanted = self.settings.lane
+        lanes = LANES | {InferenceLane.name: InferenceLane} if setup.foreign else LANES
         fallbacks = []
         for name in LANES if wanted == "auto" else [wanted]:
             try:
-                lane = LANES[name](setup, deadline)
+                lane = lanes[name](setup, deadline)
             except (Error, OSError) as error:
                 deadline.check()
                 setup.reasons[name] = str(error)
@@ -138,10 +146,24 @@ class Endpoint:
 
 def _connect(channel: Channel, deadline: Deadline, fallbacks: Iterable[pb.Fallback] = ()) -> bytes:
     request = pb.ConnectRequest(protocol=PROTOCOL, fallbacks=fallbacks).SerializeToString()
-    rpc = channel.open(f"/{SERVICE}/Connect", request, deadline.within(_SETUP_SECONDS).remaining())
-    reply = rpc.recv() or b""
-    rpc.recv()
-    return reply
+    return ask(channel, f"/{SERVICE}/Connect", request, deadline.within(_SETUP_SECONDS))
+
+
+def _set_up_foreign(setup: Setup, deadline: Deadline) -> bool:
+    """Make the offer for a server of the Open Inference Protocol. False if it is none."""
+    setup.channel.close()
+    setup.channel, setup.foreign = open_channel(setup.settings, foreign=True), True
+    try:
+        name = identify(setup.channel, deadline.within(_SETUP_SECONDS)).name
+    except UnsupportedError:
+        raise UnsupportedError(
+            "it speaks neither tensorwire's protocol nor the Open Inference Protocol"
+        ) from None
+    setup.offer.protocol, setup.offer.max_memory = PROTOCOL, MAX_MESSAGE
+    refusal = f"the server is {places.quote(name)}, which speaks only the Open Inference Protocol"
+    for lane in LANES.keys() - {InferenceLane.name}:
+        setup.offer.lanes.add(lane=lane, refusal=refusal)
+    return name != OUR_NAME  # One of ours has refused this client's version, and said why.
 
 
 def _category(setup: Setup, lane: str, error: Exception) -> pb.FallbackReason:

@@ -1,7 +1,7 @@
 """gRPC for a forked child, where grpcio is unsafe: a fresh process makes the RPCs for it.
 
-Each RPC gets a socket, whose first frame describes it. Later frames carry one message each in
-`body`, and the last one in each direction is empty or has an error.
+Each RPC gets a socket, whose first frame describes it. Later frames carry one message each, and
+the last one in each direction carries None or an error.
 """
 
 import dataclasses
@@ -20,18 +20,26 @@ from ..protos import tensorwire_pb2 as pb
 from ..transport import errors, forks
 from ..transport.address import Address
 from ..transport.deadline import NEVER, Deadline
+from ..transport.encode import encode
 from ..transport.errors import Error, UnavailableError
+from ..transport.form import Form
+from ..transport.head import Head
 from ..transport.links.sockets import SocketLink
+from ..transport.memory.block import Budget
 from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
-from .channel import GRPCIO, Channel, DirectChannel, Rpc
+from .channel import GRPCIO, Channel, DirectChannel, Headers, Rpc
 from .settings import Settings
 
+_FORM = Form()
+_BUDGET = Budget(sys.maxsize)  # gRPC has limited each message already.
 
-def open_channel(settings: Settings) -> Channel:
-    return DirectChannel(settings) if GRPCIO.usable else _RelayedChannel(settings)
+
+def open_channel(settings: Settings, foreign: bool = False) -> Channel:
+    """`foreign` is for a server that is not ours."""
+    return (DirectChannel if GRPCIO.usable else _RelayedChannel)(settings, foreign)
 
 
 class _Helper:
@@ -66,17 +74,23 @@ _HELPER = forks.in_child(_Helper(), _Helper.__init__)
 
 
 class _RelayedChannel:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, foreign: bool) -> None:
         files = dataclasses.astuple(settings.tls) if settings.tls else ()
         tls = [file and os.fspath(file) for file in files]
-        self._key = json.dumps([uuid.uuid4().hex, settings.address, settings.authorization, tls])
+        self._key = json.dumps(
+            [uuid.uuid4().hex, settings.address, settings.authorization, tls, foreign]
+        )
 
-    def open(self, path: str, only: bytes | None, timeout: float | None) -> Rpc:
+    def open(
+        self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
+    ) -> Rpc:
         try:
             rpc = _RelayedRpc(_HELPER.dial(), NEVER.within(timeout))
         except OSError as error:
             raise UnavailableError(f"cannot start gRPC for a forked process: {error}") from None
-        rpc.send(json.dumps([self._key, path, only is None, timeout]).encode(), rpc.deadline)
+        rpc.send(
+            json.dumps([self._key, path, only is None, timeout, headers]).encode(), rpc.deadline
+        )
         if only is not None:
             rpc.send(only, rpc.deadline)
         return rpc
@@ -99,13 +113,14 @@ class _RelayedRpc:
 
     def recv(self) -> bytes | None:
         try:
-            frame = self._link.recv(self.deadline).frame
+            head = self._link.recv(self.deadline)
+            if head.error is None:
+                data: bytes | None = _take(self._link, head, self.deadline)
+                return data
         except Error as error:
             error.may_have_run = True
             raise
-        if frame.HasField("response"):
-            raise errors.from_wire(frame.response.error)
-        return frame.body or None
+        raise errors.from_wire(head.error)
 
     def cancel(self) -> None:
         self._link.abort()
@@ -115,22 +130,33 @@ class _RelayedRpc:
 
 
 def _put(link: SocketLink, data: bytes | None, deadline: Deadline) -> None:
-    link.send(Message(pb.Frame(body=data).SerializeToString()), deadline)
+    link.send(encode(("item",), data), deadline)
+
+
+def _take(link: SocketLink, head: Head, deadline: Deadline) -> Any:
+    return link.recv_value(head, _FORM, _BUDGET, deadline)
+
+
+def _get(link: SocketLink) -> Any:
+    return _take(link, link.recv(NEVER), NEVER)
 
 
 @functools.lru_cache(256)
 def _channel(key: str) -> Any:
-    _, address, authorization, files = json.loads(key)
+    _, address, authorization, files, foreign = json.loads(key)
     tls = TLS(*files) if files else None
-    channel = DirectChannel(Settings(Address(*address), tls=tls, authorization=authorization))
+    settings = Settings(Address(*address), tls=tls, authorization=authorization)
+    channel = DirectChannel(settings, foreign)
     GRPCIO.objects.clear()  # This process never forks, and the cache decides what lives.
     return channel
 
 
 def _serve(link: SocketLink) -> None:
     try:
-        key, path, streams, timeout = json.loads(link.recv(NEVER).frame.body)
-        rpc = _channel(key).open(path, None if streams else link.recv(NEVER).frame.body, timeout)
+        key, path, streams, timeout, headers = json.loads(_get(link))
+        rpc = _channel(key).open(
+            path, None if streams else _get(link), timeout, list(map(tuple, headers))
+        )
     except Error:
         link.close()
         return
@@ -138,7 +164,7 @@ def _serve(link: SocketLink) -> None:
     watch = Deadline(is_cancelled=link.hung_up)
     try:
         while True:
-            rpc.send(link.recv(NEVER).frame.body or None, watch)
+            rpc.send(_get(link), watch)
     except Error:
         rpc.cancel()
         link.abort()

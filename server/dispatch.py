@@ -29,6 +29,7 @@ from ..transport.head import Head
 from ..transport.links.link import Link
 from ..transport.message import Message
 from .context import Context, wanted_outputs
+from .declared import check_result
 from .gate import Turn
 from .method import Method
 from .service import Service
@@ -185,9 +186,12 @@ class Dispatch:
             inputs.clear()  # Their blocks are then reported with the reply.
 
     def _pack(self, result: Any, last: bool) -> Message:
+        keys = None
         if self.options is not _NO_OPTIONS and (keys := wanted_outputs(self.options)) is not None:
             result = _select(result, keys)
         try:
+            if self.method is not None and self.method.output_specs:
+                check_result(self.method.output_specs, result, keys)
             reply = self.encode(result, last)
             self.link.stage(reply, self.link_deadline, self.head.on_host)
         except (ResourceExhaustedError, DeadlineExceededError):

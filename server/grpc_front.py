@@ -87,6 +87,11 @@ def from_rpc(call: Dispatch, context: Any) -> Dispatch:
     return call
 
 
+def status(error: Error) -> tuple[grpc.StatusCode, str]:
+    """An error as the end of an RPC. Its text goes in a header, where a byte may take three."""
+    return error.code, to_wire(error).message.encode()[:2000].decode(errors="ignore")
+
+
 class RpcLink(GrpcLink):
     def __init__(self, requests: Iterator[bytes], context: Any) -> None:
         super().__init__()
@@ -120,5 +125,5 @@ class _PlainDispatch(Dispatch):
         return Message(response.SerializeToString())
 
     def encode_error(self, error: Error) -> Message:
-        self.error = error.code, to_wire(error).message[:1000]  # It travels in a header.
+        self.error = status(error)
         return Message(b"")

@@ -11,6 +11,7 @@ from ..transport import builtin, places
 from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
+from . import declared
 from .context import Context
 from .gate import Gate
 from .stream import Stream
@@ -33,6 +34,10 @@ class MethodOptions(TypedDict, total=False):
     """How many calls may run at once. The default is 1: models are seldom thread-safe."""
     max_queue: int
     """How many calls may wait. One more is refused at once."""
+    inputs: declared.Declarations | None
+    """The dtype and shape that inputs must have, such as {"x": ("float32", [-1, 3])}."""
+    outputs: declared.Declarations | None
+    """The same, for the keys of the result."""
 
 
 class Method:
@@ -46,6 +51,8 @@ class Method:
         self.takes_any = False
         self.inputs: list[str] = []
         self.required: set[str] = set()
+        self.input_specs: dict[str, declared.Spec] = {}
+        self.output_specs: dict[str, declared.Spec] = {}
         for parameter in inspect.signature(function).parameters.values():
             self._add(parameter)
         self._known = set(self.inputs)
@@ -67,7 +74,18 @@ class Method:
         if not (counts and concurrency >= 1 and max_queue >= 0):
             raise InvalidArgumentError("concurrency must be 1 or more, and max_queue 0 or more")
         form = Form(options.get("framework"), options.get("device"))
-        return cls(name, function, form, Gate(concurrency, max_queue))
+        method = cls(name, function, form, Gate(concurrency, max_queue))
+        method._declare(options)
+        return method
+
+    def _declare(self, options: MethodOptions) -> None:
+        self.input_specs = declared.parse(options.get("inputs"), "inputs")
+        self.output_specs = declared.parse(options.get("outputs"), "outputs")
+        self._check_names(self.input_specs)
+        for name in self.input_specs:
+            if name not in self._known:  # It goes to **inputs, which has no default for it.
+                self.inputs.append(name)
+                self.required.add(name)
 
     def _add(self, parameter: inspect.Parameter) -> None:
         required = parameter.default is parameter.empty
@@ -90,27 +108,35 @@ class Method:
                 self.required.add(parameter.name)
 
     def check(self, inputs: Mapping[Any, Any]) -> None:
-        """Refuse wrong names before the handler is entered, so that the fault is the caller's."""
-        if inputs.keys() == self.required:
-            return
+        """Refuse wrong inputs before the handler is entered, so that the fault is the caller's."""
+        if inputs.keys() != self.required:
+            self._check_names(inputs)
+            if missing := self.required - inputs.keys():
+                raise self._misfit(f"needs the input {places.quote(min(missing))}")
+        if self.input_specs:
+            declared.check(self.input_specs, inputs, "inputs")
+
+    def _check_names(self, inputs: Mapping[Any, Any]) -> None:
         for name in inputs:
             reserved = name in (self.context_name, self.stream_name)
             fits = name in self._known or (self.takes_any and not reserved)
             if not (fits and isinstance(name, str)):
                 raise self._misfit(f"takes no input {places.quote(name)}")
-        if missing := self.required - inputs.keys():
-            raise self._misfit(f"needs the input {places.quote(min(missing))}")
 
     def _misfit(self, fault: str) -> InvalidArgumentError:
         names = ", ".join(self.inputs + ["any other name"] * self.takes_any) or "none"
         return InvalidArgumentError(f"{self.name} {fault} (its inputs: {names})")
 
     def describe(self) -> dict[str, Any]:
+        inputs = {name: {"required": name in self.required} for name in self.inputs}
+        for name, spec in self.input_specs.items():
+            inputs[name] |= spec.describe()
         return {
             "doc": inspect.getdoc(self.function) or "",
             "kind": self.verb,
-            "inputs": {name: {"required": name in self.required} for name in self.inputs},
+            "inputs": inputs,
             "any_inputs": self.takes_any,
+            "outputs": {name: spec.describe() for name, spec in self.output_specs.items()},
             "framework": self.form.framework,
             "device": self.form.device and str(self.form.device),
             "concurrency": self.gate.concurrency,

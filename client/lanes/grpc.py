@@ -9,7 +9,7 @@ from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
 from ...transport.links.link import Link
 from ...transport.message import Message
 from ...transport.workers import WORKERS
-from ..channel import Channel, Rpc
+from ..channel import Channel, Headers, Rpc
 from .lane import Lane
 
 _INVOKE, _EXCHANGE = f"/{SERVICE}/Invoke", f"/{SERVICE}/Exchange"
@@ -19,15 +19,15 @@ class GrpcLane(Lane):
     name = "grpc"
 
     def _open(self, deadline: Deadline) -> Link:
-        return _RpcLink(self.setup.channel)
+        return RpcLink(self.setup.channel)
 
     def give(self, link: Link, reusable: bool) -> None:
-        if reusable and isinstance(link, _RpcLink):
+        if reusable and isinstance(link, RpcLink):
             link.finish()
         super().give(link, False)
 
 
-class _RpcLink(GrpcLink):
+class RpcLink(GrpcLink):
     """The RPC starts with the first message, whose size decides which one it is."""
 
     def __init__(self, channel: Channel) -> None:
@@ -46,9 +46,7 @@ class _RpcLink(GrpcLink):
                 body = message.body
                 whole = not self.two_way and (body is None or body.remaining <= ONE_FRAME)
                 path, only = (_INVOKE, next(pieces)) if whole else (_EXCHANGE, None)
-                self._rpc = self._channel.open(path, only, deadline.remaining())
-                if self._aborted:
-                    self._rpc.cancel()
+                self._rpc = self._start(path, only, deadline)
                 if whole:
                     return
             if self.two_way:
@@ -61,6 +59,14 @@ class _RpcLink(GrpcLink):
         finally:
             pieces.close()
 
+    def _start(
+        self, path: str, only: bytes | None, deadline: Deadline, headers: Headers = ()
+    ) -> Rpc:
+        self._rpc = rpc = self._channel.open(path, only, deadline.remaining(), headers)
+        if self._aborted:
+            rpc.cancel()
+        return rpc
+
     def _prefetch(self) -> Future[bytes | None] | None:
         with self._prefetching:
             if self._pending is None and self._rpc is not None:
@@ -72,24 +78,26 @@ class _RpcLink(GrpcLink):
             deadline.wait(pending)
 
     def _next_message(self, deadline: Deadline) -> bytes:
+        if (data := self._next_or_end(deadline)) is None:
+            raise UnavailableError("the server ended the call without its last response")
+        return data
+
+    def _next_or_end(self, deadline: Deadline) -> bytes | None:
         if self._rpc is None:
             raise CancelledError("the call was never sent")
         try:
             if self.two_way or deadline.is_cancelled is not None:  # gRPC keeps only the time.
                 self.wait(deadline)
-            data = self._rpc.recv() if self._pending is None else self._pending.result()
+            return self._rpc.recv() if self._pending is None else self._pending.result()
         except Error as error:
             self.may_have_arrived = error.may_have_run or not isinstance(error, UnavailableError)
             raise
         finally:
             self._pending = None
-        if data is None:
-            raise UnavailableError("the server ended the call without its last response")
-        return data
 
     def finish(self) -> None:
         """Read the status after the last response, so that the RPC does not count as cancelled."""
-        if self._rpc is not None:
+        if self._rpc is not None and not self._finished:
             try:
                 self._finished = self._rpc.recv() is None
             except Error:

@@ -21,6 +21,7 @@ class Setup:
     settings: Settings
     offer: pb.ConnectResponse
     channel: Channel
+    foreign: bool = False  # The server speaks only the Open Inference Protocol.
     seconds: float = 0.0  # How long the call took.
     reasons: dict[str, str] = field(default_factory=dict)  # Why each faster lane is not used.
 
