@@ -2,9 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The oldest generator that pyproject.toml's protobuf allows: newer code would not load there.
-PROTOC := grpcio-tools==1.68.1
+PACKAGES_protoc := grpcio-tools==1.68.1
+PACKAGES_buf := buf-bin
+# This wheel holds a Triton server, whose Python backend needs only NumPy 1.
+PACKAGES_triton := --no-deps nvidia-pytriton==0.7.0 'numpy<2'
+# This release of tritonclient holds the program perf_analyzer.
+PACKAGES_perf := --no-deps tritonclient==2.41.0 nvidia-cuda-runtime-cu12
+PACKAGES_kserve := --no-deps kserve
 
-.PHONY: probe test test-gpu lint protos check-protos check-install bench
+.PHONY: probe test test-gpu lint protos check-protos check-install tools bench
 
 probe: $(VENV)/has-base
 	$(BIN)/tensorwire probe
@@ -28,12 +34,18 @@ lint: $(VENV)/has-lint
 protos: build/generated
 	cp build/generated/tensorwire/protos/* protos/
 
-check-protos: build/generated
+check-protos: build/generated .venv-buf/ready
+	.venv-buf/bin/buf lint
 	for file in build/generated/tensorwire/protos/*; do \
 		cmp $$file protos/$${file##*/} || { echo "stale: run make protos"; exit 1; }; done
 
 check-install: $(VENV)/has-lint
 	sh .ci/check-install $(abspath $(BIN))/python
+
+# What tests/interop calls us with, and calls. Without one of these, its tests skip.
+# They need Linux on x86-64, npm and micromamba, and perf_analyzer needs libb64.
+tools: $(addsuffix /ready,.venv-protoc .venv-grpcurl .venv-triton .venv-perf .venv-kserve) \
+	examples/node/node_modules
 
 bench: $(VENV)/has-base
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
@@ -48,9 +60,17 @@ $(VENV)/has-%: $(VENV)/has-base
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 
-.venv-protoc/ready: Makefile
-	$(PYTHON) -m venv .venv-protoc
-	.venv-protoc/bin/pip install -q '$(PROTOC)'
+.venv-%/ready: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(PACKAGES_$*)
+	touch $@
+
+.venv-grpcurl/ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge grpcurl
+	touch $@
+
+examples/node/node_modules: examples/node/package.json
+	cd examples/node && npm install --silent --ignore-scripts
 	touch $@
 
 build/generated: .venv-protoc/ready $(wildcard protos/*.proto)
