@@ -1,6 +1,8 @@
 """Time an unchanged tritonclient against tensorwire, and against Triton's Python backend.
 
-Both servers run the same handler. The method is that of `python -m benchmarks`.
+Both servers run the same handler. A third, `grpcio-floor`, ignores each request and
+sends bytes that it has ready: no server on grpcio can be faster.
+The method is that of `python -m benchmarks`.
 """
 
 import argparse
@@ -39,6 +41,39 @@ class Ours(Contender):
             yield server.address
 
 
+class Floor(Contender):
+    """Triton's client, with a grpcio server that does no work."""
+
+    @contextmanager
+    def serve(self, workload: workloads.Workload) -> Iterator[str]:
+        import grpc
+        from tensorwire.server.grpc_port import GrpcPort
+        from tensorwire.transport.address import Address
+        from tensorwire.transport.inference_wire import SERVICE
+        from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelReadyResponse
+
+        [reply] = workload.reply.values()
+        output = {"name": "reply", "datatype": "UINT8", "shape": reply.shape}
+        responses = {
+            "ModelReady": ModelReadyResponse(ready=True),
+            "ModelInfer": ModelInferResponse(
+                outputs=[output], raw_output_contents=[reply.tobytes()]
+            ),
+        }
+
+        def constant(data: bytes) -> Any:
+            return grpc.unary_unary_rpc_method_handler(lambda *_: data)
+
+        port = GrpcPort(None)
+        port.add(SERVICE, {call: constant(r.SerializeToString()) for call, r in responses.items()})
+        address = port.bind(Address("127.0.0.1", 0), None)
+        port.start()
+        try:
+            yield str(address)
+        finally:
+            port.stop()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     add = parser.add_argument
@@ -58,12 +93,13 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     os.environ[TRITON_VENV] = str(arguments.triton_venv.absolute())
-    ours = Ours("tensorwire", TRITON.module, TRITON.group, TRITON.options)
+    client = TRITON.module, TRITON.group, TRITON.options
+    ours, floor = Ours("tensorwire", *client), Floor("grpcio-floor", *client)
     loads = [workloads.parse(size) for size in arguments.sizes]
-    rows = compare([ours, TRITON], loads, Plan(arguments.rounds, seconds=0.3))
+    rows = compare([ours, TRITON, floor], loads, Plan(arguments.rounds, seconds=0.3))
     verdicts = []
     for size, times in report.medians(rows).items():
-        if len(times) == 2:
+        if len(times) == 3:
             ratio, target = times[TRITON.name] / times[ours.name], TARGETS[size]
             result = "met" if ratio >= target else "missed"
             verdicts.append({"workload": size, "ratio": ratio, "target": target, "result": result})
@@ -75,7 +111,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # Workers find `Ours` by the name of its module, which must not be __main__.
+    # Workers find these classes by the name of their module, which must not be __main__.
     from . import triton_clients
 
     triton_clients.main()

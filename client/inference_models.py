@@ -14,12 +14,16 @@ from .channel import Channel, ask
 
 P = TypeVar("P", bound=Proto)
 
+_SECONDS = 30.0  # For each answer. No model runs to give it.
+
 
 def _ask(
     channel: Channel, call: str, request: Proto | None, kind: type[P], deadline: Deadline
 ) -> P:
     data = b"" if request is None else request.SerializeToString()
-    return wire.parse(kind, ask(channel, f"/{wire.SERVICE}/{call}", data, deadline))
+    return wire.parse(
+        kind, ask(channel, f"/{wire.SERVICE}/{call}", data, deadline.within(_SECONDS))
+    )
 
 
 def identify(channel: Channel, deadline: Deadline) -> oip.ServerMetadataResponse:

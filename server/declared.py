@@ -1,13 +1,17 @@
 """The dtypes and shapes that a method declares for its inputs or outputs."""
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..transport import dtypes, frameworks, places
 from ..transport.dtypes import DType
 from ..transport.errors import Error, InvalidArgumentError
 from ..transport.limits import MAX_RANK
+from ..transport.loan import Loan
 from ..transport.tensor import Tensor, view_of
 
 FREE = -1
@@ -38,22 +42,31 @@ class Spec(NamedTuple):
 
     def misfit(self, value: Any) -> str:
         """What `value` is instead. Empty if it fits."""
-        if not isinstance(value, Tensor) and frameworks.viewer(value) is None:
+        if type(value) is np.ndarray and (dtype := dtypes.BY_NUMPY.get(value.dtype)):
+            return _misfit(self, dtype, value.shape)
+        if isinstance(value, Loan):
+            view = value.peek().view
+        elif isinstance(value, Tensor) or frameworks.viewer(value) is not None:
+            view = view_of(value)
+        else:
             return f"a {type(value).__name__}"
-        view = view_of(value)
-        shape = view.array.shape
         # An empty array of objects does not say whether it is of bytes or of text.
         blank = not (view.array.size or view.dtype.itemsize or self.dtype.itemsize)
-        fits = len(shape) == len(self.shape) and all(
-            wanted in (FREE, size) for wanted, size in zip(self.shape, shape, strict=True)
-        )
-        return "" if fits and (view.dtype is self.dtype or blank) else str(Spec(view.dtype, shape))
+        return _misfit(self, self.dtype if blank else view.dtype, view.array.shape)
 
     def describe(self) -> dict[str, Any]:
         return {"dtype": self.dtype.name, "shape": list(self.shape)}
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"
+
+
+@functools.lru_cache(256)
+def _misfit(spec: Spec, dtype: DType, shape: tuple[int, ...]) -> str:
+    fits = len(shape) == len(spec.shape) and all(
+        wanted in (FREE, size) for wanted, size in zip(spec.shape, shape, strict=True)
+    )
+    return "" if fits and dtype is spec.dtype else str(Spec(dtype, shape))
 
 
 def parse(declarations: Declarations | None, root: str) -> dict[str, Spec]:
@@ -83,7 +96,7 @@ def check(specs: Mapping[str, Spec], values: Mapping[Any, Any], root: str) -> No
 
 def check_result(specs: Mapping[str, Spec], result: Any, wanted: Iterable[Any] | None) -> None:
     """Every declared output that is wanted must be there. A sole one may be returned bare."""
-    if not isinstance(result, Mapping):
+    if type(result) is not dict and not isinstance(result, Mapping):
         if len(specs) > 1:
             raise InvalidArgumentError(
                 f"result: it is a {type(result).__name__}, but the method declares a mapping"

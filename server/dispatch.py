@@ -117,7 +117,7 @@ class Dispatch:
         turn = Turn(method.gate)
         if method.context_name is not None:
             inputs[method.context_name] = Context(
-                options, self.deadline, self.link, self.peer, self._span
+                self.options, self.deadline, self.link, self.peer, self._span
             )
         if method.stream_name is not None:
             self.reading = threading.Lock()

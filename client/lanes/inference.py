@@ -8,7 +8,13 @@ from ...transport import builtin, places
 from ...transport import inference_wire as wire
 from ...transport.deadline import Deadline
 from ...transport.encode import encode
-from ...transport.errors import InvalidArgumentError, RemoteError, UnsupportedError, printable
+from ...transport.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    RemoteError,
+    UnsupportedError,
+    printable,
+)
 from ...transport.head import Head, parse_frame, read_head
 from ...transport.inference_tensors import (
     TranslatingLink,
@@ -41,6 +47,7 @@ class InferenceLane(GrpcLane):
 
 class _InferenceLink(TranslatingLink, RpcLink):
     _streamed = _describing = False
+    _wanted: set[str] | None = None
 
     def send(self, message: Message, deadline: Deadline) -> None:
         call, options = read_head(message.head).frame.request, parse_frame(message.tail).request
@@ -48,13 +55,12 @@ class _InferenceLink(TranslatingLink, RpcLink):
             self._describing = True
             return
         if call.method.startswith(builtin.PREFIX) or self.two_way:
-            feature = "duplex" if self.two_way else call.method.removeprefix(builtin.PREFIX)
+            feature = call.method if call.method.startswith(builtin.PREFIX) else "duplex"
             raise UnsupportedError(
                 f"{feature} needs a tensorwire server, and this one speaks only the Open "
                 "Inference Protocol: call, stream and describe work"
             )
         self._streamed = call.kind == pb.CALL_KIND_STREAM
-        self._wanted = None
         if options.HasField("outputs"):
             self._wanted = {_name(node, "outputs") for node in options.outputs.items}
         data = _request(call, options, message)
@@ -91,6 +97,9 @@ class _InferenceLink(TranslatingLink, RpcLink):
             if name not in _BOOKKEEPING:
                 result[name] = value
         if self._wanted is not None:
+            # A streaming model may spread its outputs over its responses.
+            if not self._streamed and (missing := self._wanted - result.keys()):
+                raise NotFoundError(f"there is no output {places.quote(min(missing))}")
             result = {name: result[name] for name in result if name in self._wanted}
         return result, bool(parameters.get(wire.FINAL))
 

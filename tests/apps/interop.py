@@ -40,6 +40,12 @@ def register(server):
     def open_ended(**inputs):
         return len(inputs)
 
+    @server.method(outputs={"y": ROWS})
+    def lend_rows(columns, ctx: tw.Context):
+        loan = ctx.loan((10_000, columns), "float32")
+        loan.array[...] = 1
+        return {"y": loan}
+
     @server.method
     def odd(kind):
         return {

@@ -49,6 +49,12 @@ def test_a_wrong_result_is_the_fault_of_the_handler(client, result, message):
         client.call("promise", {"value": result})
 
 
+def test_a_loan_is_checked_like_any_tensor(client):
+    assert client.call("lend_rows", {"columns": 3})["y"].sum() == 30_000
+    with pytest.raises(tw.RemoteError, match=r"it is float32 \[10000, 4\]"):
+        client.call("lend_rows", {"columns": 4})
+
+
 def test_describe_shows_them(client):
     method = client.describe()["methods"]["scale"]
     assert method["inputs"] == {

@@ -54,6 +54,8 @@ def test_importing_beside_another_definition_works(other, order):
     else:
         load = "import tritonclient.grpc"
     steps = [load, "import tensorwire; tensorwire.Server('127.0.0.1:0').start().stop()"][::order]
-    find = "from google.protobuf.descriptor_pool import Default; find = Default().FindMessageTypeByName"
+    find = (
+        "from google.protobuf import descriptor_pool as d; find = d.Default().FindMessageTypeByName"
+    )
     both = "[find(p + '.ModelInferRequest') for p in ('inference', 'tensorwire.inference.v1')]"
     run(sys.executable, "-c", "\n".join([*steps, find, both]))

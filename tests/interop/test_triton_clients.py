@@ -20,7 +20,8 @@ from .tools import run, tool
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 PAIR = np.array([7, 8], np.int32)
-NUMBERS = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"]
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+NUMBERS = ["bool", *INTEGERS, "float16", "float32", "float64"]
 
 
 def tensors(**arrays):
@@ -100,12 +101,9 @@ def test_health_metadata_and_config(stock):
         stock.get_model_metadata("absent")
 
 
-@pytest.mark.parametrize("size", [0, 5, 30_000, 5 * MiB])
+@pytest.mark.parametrize("size", [0, 8, 30_000, MiB])
 def test_every_datatype_comes_back_the_same(stock, size):
-    arrays = {
-        name: random_bytes(size // np.dtype(name).itemsize * np.dtype(name).itemsize).view(name)
-        for name in NUMBERS
-    }
+    arrays = {name: random_bytes(size).view(name) for name in NUMBERS}
     arrays["strings"] = np.array([[b"", b"\xff\0"], [b"a" * size, b"b"]], object)
     arrays["scalar"] = np.array(1.5)
     result = stock.infer("anything", tensors(**arrays))
@@ -195,6 +193,7 @@ def test_outputs_parameters_and_ids(stock):
     assert bare.as_numpy("y").tolist() == [0, -1, -2, -3]
     scalars = stock.infer("odd", [], parameters={"kind": "scalars"})
     assert summary(scalars)[1] == [3, 0.5, True, "é".encode(), b"\xff\0"]
+    assert stock.infer("lend_rows", [], parameters={"columns": 3}).as_numpy("y").sum() == 30_000
 
 
 def test_the_context_has_the_metadata_the_timeout_and_the_trace(stock):

@@ -184,6 +184,8 @@ def test_a_standard_server_is_enough_and_is_not_trusted():
         assert_same(client.call("m", {"claim": 1})["y"], np.array([7], np.int16))
         with pytest.raises(tw.InvalidArgumentError, match=r'result\["y"\]: .* but 1 came'):
             client.call("m", {"claim": 1 << 40})
+        with pytest.raises(tw.NotFoundError, match='no output "z"'):
+            client.call("m", {"claim": 1}, outputs=["z"])
         assert "does not list" in client.describe()["info"]["note"]
 
 
