@@ -13,7 +13,14 @@ from ..transport import inference_wire as wire
 from ..transport import places
 from ..transport.dtypes import TEXT
 from ..transport.encode import encode
-from ..transport.errors import Error, InvalidArgumentError, NotFoundError, UnsupportedError, to_wire
+from ..transport.errors import (
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    UnsupportedError,
+    summary,
+    to_wire,
+)
 from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.inference_tensors import (
@@ -137,7 +144,7 @@ class InferenceCall(Dispatch):
                 if method.verb == "stream"
                 else f"{method.name} is a two-way method: call it with tensorwire.connect()"
             )
-        self.error = type(error)(str(error))  # Without the traceback, which leads back here.
+        self.error = summary(error)
         return Message(stream_error(error, self._response(True)))
 
     def _response(self, last: bool) -> oip.ModelInferResponse:
