@@ -15,7 +15,7 @@ import tritonclient.grpc.aio as triton_aio
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from ..harness import MiB, ServerProcess, count, eventually, random_bytes
+from ..harness import MiB, ServerProcess, count, eventually, memory, random_bytes
 from .tools import run, tool
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -326,3 +326,21 @@ def test_perf_analyzer_measures_us(server, arguments):
         env=os.environ | {"LD_LIBRARY_PATH": str(libraries)},
     )
     assert "Concurrency: 2, throughput: " in printed
+
+
+def test_calls_errors_and_streams_leave_no_memory_behind():
+    inputs = tensors(value=random_bytes(8 * MiB))
+    with ServerProcess("interop") as server, triton.InferenceServerClient(server.address) as stock:
+
+        def memory_after(rounds):
+            for _ in range(rounds):
+                stock.infer("echo", inputs)
+                with refused("UNKNOWN", "KeyError"):
+                    stock.infer("fail", inputs, parameters={"kind": "KeyError"})
+                with streaming(stock) as take:
+                    stock.async_stream_infer("echo", inputs)
+                    take()
+            return memory(server.pid)
+
+        before = memory_after(5)
+        assert memory_after(30) < before + 160 * MiB  # One message a round would be 240.
