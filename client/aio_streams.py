@@ -16,6 +16,8 @@ from ..transport.workers import WORKERS
 from .call import END, Call
 from .streams import OpenCall, at_the_end, too_late
 
+_IN_FLIGHT: set[Call] = set()  # Polling for one reply would hold up the others.
+_STEPS_IN_A_ROW = 32  # A stream that is always ready must still let the loop turn.
 _LONGEST_NAP = 5.0  # Between looks at a link whose peer may have gone silent.
 
 
@@ -72,17 +74,22 @@ def receive_now(call: Call, link: SocketLink) -> tuple[bool, Any]:
 
 async def complete(call: Call) -> Any:
     """The result of a call with one response."""
+    _IN_FLIGHT.add(call)
     try:
         if call.link is None:
             call.start(eager=True)
         step: Any = call.complete
         if isinstance(link := call.link, SocketLink):
+            await asyncio.sleep(0)  # Other tasks get their turn while the server works.
+            if len(_IN_FLIGHT) == 1:
+                link.spin()
             await arrival(link, call.deadline)
             again, step = receive_now(call, link)
             if not again:
                 return step
         return await off_loop(call, step)
     finally:
+        _IN_FLIGHT.discard(call)
         if not call.ended:
             call.close()
 
@@ -93,6 +100,7 @@ class AsyncResults(OpenCall):
     def __init__(self, call: Call, convert: Callable[[Any], Any] | None = None) -> None:
         super().__init__(call, convert)
         self._started = False
+        self._steps = 0
         self._starting, self._reading = asyncio.Lock(), asyncio.Lock()
         self._pending: Future[Any] | None = None  # A read that outlives a cancelled wait.
 
@@ -111,7 +119,13 @@ class AsyncResults(OpenCall):
     def __await__(self) -> Generator[Any, None, Self]:
         return self._start().__await__()
 
+    async def _be_fair(self) -> None:
+        self._steps += 1
+        if not self._steps % _STEPS_IN_A_ROW:
+            await asyncio.sleep(0)
+
     async def _receive(self, timeout: float | None) -> Any:
+        await self._be_fair()
         if not self._started or self._starting.locked():
             await self._start()
         call = self._call
@@ -172,6 +186,7 @@ class AsyncDuplex(AsyncResults):
 
     async def send(self, value: Any) -> None:
         """Cancelling this while it waits cancels the stream: the item may be half sent."""
+        await self._be_fair()
         item = self._item(value)
         await self._start()
         async with self._writing:

@@ -81,7 +81,7 @@ class Dispatch:
                 if self.head.call_kind:
                     reply = yield from self._converse(method, inputs, turn)
                 else:
-                    reply = self._answer(method, inputs, turn)
+                    reply = self._last(self._enter(method.function, inputs), turn)
                 outcome = None
             except Error as error:
                 self.link.discard()
@@ -90,10 +90,13 @@ class Dispatch:
                 error.may_have_run = self._turn is not None
                 reply = self.encode_error(error)
                 outcome = errors.summary(error)
-            self._observe(started, outcome)
+            if self._span is not None or service.metrics is not None:
+                self._observe(started, outcome)
             started = 0.0
             yield reply
         finally:
+            if self._turn is not None:
+                self._turn.give()  # Whatever went wrong, the method must not stay shut.
             if started:
                 self._observe(started, outcome)
             service.calls.discard(self)
@@ -128,9 +131,6 @@ class Dispatch:
         turn.take(self.deadline)
         self._turn = turn
         return method, inputs, turn
-
-    def _answer(self, method: Method, inputs: dict[str, Any], turn: Turn) -> Message:
-        return self._last(self._enter(method.function, inputs), turn)
 
     def _last(self, result: Any, turn: Turn) -> Message:
         if type(result) is CoroutineType:
@@ -193,7 +193,8 @@ class Dispatch:
             if self.method is not None and self.method.output_specs:
                 check_result(self.method.output_specs, result, keys)
             reply = self.encode(result, last)
-            self.link.stage(reply, self.link_deadline, self.head.on_host)
+            if reply.parts:
+                self.link.stage(reply, self.link_deadline, self.head.on_host)
         except (ResourceExhaustedError, DeadlineExceededError):
             raise
         except Exception as error:
@@ -237,7 +238,8 @@ class Dispatch:
         return inputs
 
     def encode(self, result: Any, last: bool) -> Message:
-        return self._with_tail(encode(("result", last), result))
+        reply = encode(("result", last), result)
+        return reply if self.options is _NO_OPTIONS else self._with_tail(reply)
 
     def encode_end(self) -> Message:
         """The last reply of a stream, which has no value."""

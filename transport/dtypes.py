@@ -97,6 +97,11 @@ def parse(spelling: Any) -> DType:
     """The type that a caller asks for."""
     if not isinstance(spelling, Hashable):
         raise cannot_convert(spelling, "a numeric tensorwire dtype")
+    return _parse(spelling)
+
+
+@functools.lru_cache(256, typed=True)
+def _parse(spelling: Any) -> DType:
     dtype = numeric(spelling)
     if str(spelling).startswith(">"):
         raise cannot_convert(spelling, f"{dtype.name} without changing its byte order")

@@ -96,12 +96,13 @@ def _to_bytes(array: Array | View) -> bytes:
 class _Walk(Tally):
     """The tokens are those that `Layout` reads: for each value its kind, then what it needs."""
 
-    homes: dict[int, Resident] | None = None  # By the index of the array.
-    loans: tuple[Loan, ...] = ()
-    marks: dict[int, tuple[Any, ...]] | None = None
+    __slots__ = ("arrays", "homes", "loans", "marks", "tokens")
 
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
+        self.homes: dict[int, Resident] | None = None  # By the index of the array.
+        self.loans: tuple[Loan, ...] = ()
+        self.marks: dict[int, tuple[Any, ...]] | None = None
         self.tokens: list[Any] = [root]
         self.arrays: list[Any] = []  # An Array on the host, a View on a GPU.
         try:

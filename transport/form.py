@@ -82,7 +82,7 @@ class Form:
 
 
 def _by_device(view: View) -> Any:
-    return frameworks.adapter("numpy" if view.device.is_cpu else "cupy").wrap(view)
+    return view.array if view.device.index is None else frameworks.adapter("cupy").wrap(view)
 
 
 @functools.cache

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import places, usage
 from .dtypes import Array
 from .gpu.pool import Owner
@@ -48,8 +50,8 @@ def where() -> str | None:
 
 
 def owner_of(array: Any) -> Any:
-    while array is not None and not isinstance(array, Block | Owner):
-        array = getattr(array, "base", None) if not hasattr(array, "owner") else array.owner
+    while array is not None and type(array) not in (Block, Owner):
+        array = array.base if type(array) is np.ndarray else getattr(array, "owner", None)
     return array
 
 

@@ -81,12 +81,12 @@ def _allocate(
     session: "Session | None", shape: tuple[int, ...], dtype: dtypes.DType, form: Form
 ) -> Resident:
     size = count_elements(shape) * dtype.itemsize
-    device = DEVICES.resolve(form.device or CPU)
+    device = CPU if form.device is None else DEVICES.resolve(form.device)
     if device.index is not None and session is not None and size:
         shared, whole = session.ipc.exports.spare(device.index, size)
         array = np.ndarray(shape, dtype.numpy, whole.array)
         return InGpu(View(array, dtype, device), shared)
-    if device != CPU:
+    if device.kind != "cpu":
         return Resident(POOL.allocate(shape, dtype, device))
     if size > _LARGEST:
         raise ResourceExhaustedError(f"a loan of {format_size(size)} does not fit in memory")

@@ -19,6 +19,7 @@ _COPY_OUT = 16 * MiB
 _SCALARS = frozenset(("text", "integer", "real", "boolean", "binary"))
 
 _first_byte = c_char.from_buffer
+_ndarray = np.ndarray
 
 Path = tuple[str | int, ...]
 
@@ -26,7 +27,6 @@ Path = tuple[str | int, ...]
 class Leaf(NamedTuple):
     """A tensor, or a long string."""
 
-    slot: int
     path: Path
     kind: str  # The field of Value that it came in.
     dtype: DType
@@ -47,7 +47,7 @@ class Leaf(NamedTuple):
         """For a tensor that came in no frame."""
         place = 0, 0, view.array.nbytes, None, True
         kind = view.dtype.itemsize > 0, False, gpu, "", view.weak
-        return cls(0, path, "tensor", view.dtype, view.array.shape, *place, *kind)
+        return cls(path, "tensor", view.dtype, view.array.shape, *place, *kind)
 
 
 class Plan(Tally):
@@ -58,6 +58,7 @@ class Plan(Tally):
         self.root = root
         self.placed = False  # Some tensor was on a GPU, or placed by name.
         self.leaves: list[Leaf] = []
+        self._steps: list[tuple[Any, ...]] = []  # What `build` needs of each leaf.
         self._template: list[Any] = [None]
         self._containers: list[tuple[int, Any, int, int]] = []  # Each after those in it.
         self._sizes = sizes
@@ -134,9 +135,13 @@ class Plan(Tally):
         self.nbytes += size
         if not in_place:
             self.copied += size
-        place = part, start, start + size, data, in_place
-        leaf = Leaf(slot, path, kind, dtype, shape, *place, numeric, numeric and whole, *origin)
+        end, fills = start + size, numeric and whole
+        leaf = Leaf(
+            path, kind, dtype, shape, part, start, end, data, in_place, numeric, fills, *origin
+        )
         self.leaves.append(leaf)
+        element = dtype.numpy if numeric else None
+        self._steps.append((leaf, slot, shape, element, part, start, end, in_place))
 
     def _check_place(self, part: int, start: int, size: int) -> None:
         if part > len(self._sizes):
@@ -167,22 +172,21 @@ class Plan(Tally):
             )
         values = self._template[:]
         try:
-            for leaf in self.leaves:
-                slot, _, kind, dtype, shape, part, start, end, data, in_place, numeric = leaf[:11]
-                if not numeric:
-                    source = memoryview(parts[part])[start:end] if data is None else data
-                    values[slot] = _read_strings(source, kind, dtype, shape)
-                    continue
+            for leaf, slot, shape, dtype, part, start, end, in_place in self._steps:
                 if in_place or part in targets:
-                    array = np.ndarray(shape, dtype.numpy, parts[part], start)
+                    array = _ndarray(shape, dtype, parts[part], start)
                 else:
-                    size = end - start
-                    buffer = bytearray(size + ALIGNMENT)
+                    source = leaf.data
+                    if source is None:
+                        source = parts[part].data[start:end] if part else parts[0][start:end]
+                    if dtype is None:
+                        values[slot] = _read_strings(source, leaf)
+                        continue
+                    buffer = bytearray(end - start + ALIGNMENT)
                     offset = -addressof(_first_byte(buffer)) % ALIGNMENT
-                    source = memoryview(parts[part])[start:end] if data is None else data
-                    memoryview(buffer)[offset : offset + size] = source
-                    array = np.ndarray(shape, dtype.numpy, buffer, offset)
-                values[slot] = array if present is None else present(View(array, dtype), leaf)
+                    memoryview(buffer)[offset : offset + end - start] = source
+                    array = _ndarray(shape, dtype, buffer, offset)
+                values[slot] = array if present is None else present(View(array, leaf.dtype), leaf)
         except Error as error:
             places.add(error, *leaf.path)
             places.name(error, self.root)
@@ -195,7 +199,8 @@ class Plan(Tally):
         return values[0]
 
 
-def _read_strings(data: bytes | memoryview, kind: str, dtype: DType, shape: tuple[int, ...]) -> Any:
+def _read_strings(data: bytes | memoryview, leaf: Leaf) -> Any:
+    kind, dtype, shape = leaf.kind, leaf.dtype, leaf.shape
     try:
         if kind == "tensor":
             return strings.unpack(bytes(data), count_elements(shape), dtype).reshape(shape)

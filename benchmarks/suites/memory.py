@@ -1,5 +1,6 @@
 """Memory added by moving 1 GiB each way, and the time to import tensorwire."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -73,5 +74,8 @@ def _compare_imports(repeats: int) -> Row:
 
 def _import_ms(statements: str) -> float:
     code = f"from time import perf_counter as now; t = now(); {statements}; print(now() - t)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    # An installed package has its bytecode, so a checkout must be allowed to keep some.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=env)
     return 1e3 * float(done.stdout)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from benchmarks.contenders.triton import _install
 
 from ..harness import MiB, assert_same, run_script
-from .tools import tool
+from .tools import run, tool
 
 X = np.arange(5, dtype=np.float32)
 
@@ -56,6 +57,12 @@ def test_the_client_finds_out_by_itself(client, address):
     assert '"triton", which speaks only the Open Inference Protocol' in client.lanes()["shm"]
     with pytest.raises(tw.UnavailableError, match="Open Inference Protocol"):
         tw.connect(address, lane="shm")
+
+
+def test_the_probe_lists_its_models(address):
+    printed = run(Path(sys.executable).with_name("tensorwire"), "probe", address)
+    assert "lane: grpc\n" in printed
+    assert "models: arithmetic, countdown\n" in printed
 
 
 def test_describe_has_the_form_of_ours(client, server):

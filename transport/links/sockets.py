@@ -98,6 +98,10 @@ class SocketLink(Link):
     def can_fall_silent(self) -> bool:
         return self._readable.watch is not None
 
+    def spin(self) -> None:
+        """Poll briefly for the next frame, if that has been paying."""
+        self._readable.spin()
+
     def has_news(self) -> bool:
         """Whether `recv` would find the start of a frame, or a fault. It never blocks."""
         if not self._buffer:
@@ -175,7 +179,8 @@ class SocketLink(Link):
 
     def _read(self, limit: int, deadline: Deadline, in_frame: bool) -> bytes:
         while True:
-            self._readable.wait(deadline, in_frame)
+            if not self._readable.spin():
+                self._readable.sleep(deadline, in_frame)
             try:
                 data = self.sock.recv(limit)
             except BlockingIOError:

@@ -49,6 +49,11 @@ class Waiter:
         self.watch: Callable[[], None] | None = None
 
     def wait(self, deadline: Deadline, in_frame: bool = False) -> None:
+        if not self.spin():
+            self.sleep(deadline, in_frame)
+
+    def spin(self) -> bool:
+        """Whether the socket became ready in a short poll."""
         poll, lock = self.poll, _SPINNER.lock
         if self._skips:
             self._skips -= 1
@@ -61,12 +66,12 @@ class Waiter:
                     os.sched_yield()  # The peer may be waiting for this very core.
                 else:
                     self._backoff = 0
-                    return
+                    return True
             finally:
                 lock.release()
             self._skips = self._backoff
             self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
-        self.sleep(deadline, in_frame)
+        return False
 
     def sleep(self, deadline: Deadline, in_frame: bool = False) -> None:
         stalled = monotonic() + STALL
