@@ -45,14 +45,7 @@ class Dispatch:
     A front with another encoding overrides `read_inputs`, `encode` and `encode_error`.
     """
 
-    # How long the link may wait. It finds out for itself when the caller has gone.
-    link_deadline = NEVER
-    headers: Mapping[str, str] | None = None  # W3C trace headers that came beside the request.
-    method: Method | None = None
     reading: "threading.Lock | None" = None  # Held while an item is read from the link.
-    sent = received = 0
-    _span: tracing.Span | None = None
-    _turn: Turn | None = None
     _items_ended = False
 
     def __init__(self, service: Service, link: Link, head: Head, peer: str) -> None:
@@ -63,6 +56,13 @@ class Dispatch:
         # The fields that vary from call to call: id, timeout, outputs, metadata and trace.
         self.options = _NO_OPTIONS if link.tail is None else link.tail.request
         self.deadline = Deadline(math.inf, link.hung_up)
+        # How long the link may wait. It finds out for itself when the caller has gone.
+        self.link_deadline = NEVER
+        self.headers: Mapping[str, str] | None = None  # W3C trace headers beside the request.
+        self.method: Method | None = None
+        self.sent = self.received = 0
+        self._span: tracing.Span | None = None
+        self._turn: Turn | None = None
         # Each call has its own context variables, which last across a generator's yields.
         self._scope = contextvars.Context()
 
@@ -109,7 +109,7 @@ class Dispatch:
                 self.limit(options.timeout)
             if options.HasField("trace"):
                 self.headers = {field.name: text for field, text in options.trace.ListFields()}
-        if self.headers or self._scope.run(tracing.is_wanted):
+        if self.headers or tracing.has_sdk():
             self._span = tracing.Span(head.method, self.headers or {})
             self._scope.run(self._span.attach)
         self.method = method = self.service.find(head.method)

@@ -86,12 +86,13 @@ class Gate:
 class Turn:
     """One call's hold on a gate."""
 
-    runner: object = None  # The thread or task that runs the handler's code.
-    queued = 0.0
-    _held = False
+    __slots__ = ("_gate", "_held", "queued", "runner")
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._held = False
+        self.queued = 0.0
+        self.runner: object = None  # The thread or task that runs the handler's code.
 
     def take(self, deadline: Deadline) -> None:
         self.queued = self._gate.enter(deadline, False)

@@ -28,15 +28,20 @@ class _Api:
 _api = functools.cache(_Api)
 
 
+def has_sdk() -> bool:
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return False
+    # The public getter reads the environment each time that it finds none, for over a microsecond.
+    return getattr(trace, "_TRACER_PROVIDER", True) is not None and (
+        type(_api().trace.get_tracer_provider()) is not _api().trace.ProxyTracerProvider
+    )
+
+
 def is_wanted() -> bool:
     """Whether an SDK is set up, or there is a context to pass on without one."""
-    if "opentelemetry.trace" not in sys.modules:
-        return False
-    api = _api()
-    # The public getter reads the environment each time that it finds none, for over a microsecond.
-    if getattr(api.trace, "_TRACER_PROVIDER", True) is not None:
-        return type(api.trace.get_tracer_provider()) is not api.trace.ProxyTracerProvider
-    return bool(api.context.get_current())
+    return "opentelemetry.trace" in sys.modules and (
+        has_sdk() or bool(_api().context.get_current())
+    )
 
 
 class Span:

@@ -38,13 +38,14 @@ class Waiter:
     polling stops by itself when the peer is slow or the host is busy.
     """
 
-    __slots__ = ("_backoff", "_skips", "poll", "watch")
+    __slots__ = ("_backoff", "_crowded", "_skips", "poll", "watch")
 
     def __init__(self, sock: socket.socket, event: int) -> None:
         poller = select.poll()
         poller.register(sock, event)
         self.poll = poller.poll
         self._backoff = self._skips = 0
+        self._crowded = False  # The last wait was a long one.
         # Called now and then during a sleep, to raise if the peer has gone silent.
         self.watch: Callable[[], None] | None = None
 
@@ -59,17 +60,21 @@ class Waiter:
             self._skips -= 1
         elif CORES > 1 and lock.acquire(False):
             try:
-                give_up = monotonic() + _SPIN
-                while not (poll(0) or poll(0) or poll(0) or poll(0)):
-                    if monotonic() > give_up:
-                        break
-                    os.sched_yield()  # The peer may be waiting for this very core.
+                start = monotonic()
+                # Yielding lets a peer on this very core run, but costs an idle host a tenth.
+                polite = start if self._crowded else start + _SPIN / 2
+                while not poll(0):
+                    if (now := monotonic()) >= polite:
+                        if now > start + _SPIN:
+                            break
+                        os.sched_yield()
                 else:
                     self._backoff = 0
+                    self._crowded = monotonic() > start + _SPIN / 2
                     return True
             finally:
                 lock.release()
-            self._skips = self._backoff
+            self._skips, self._crowded = self._backoff, True
             self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
         return False
 
