@@ -111,7 +111,7 @@ class AsyncResults(OpenCall):
                 try:
                     await start(self._call)
                 except BaseException:
-                    self._close()
+                    self._reader.close()
                     raise
                 self._call.let_go()
         return self
@@ -128,20 +128,20 @@ class AsyncResults(OpenCall):
         await self._be_fair()
         if not self._started or self._starting.locked():
             await self._start()
-        call = self._call
+        call, reader = self._call, self._reader
         patience = call.deadline.within(timeout)
         async with self._reading:
             if self._pending is None:
                 step, link = call.receive, call.link
-                if isinstance(link, SocketLink) and not self._backlog and not self._inherited:
+                if isinstance(link, SocketLink) and not (reader.backlog or reader.inherited):
                     if not await arrival(link, patience) and patience.at < call.deadline.at:
-                        raise too_late(timeout)
-                    again, step = self._note_failure(partial(receive_now, call, link))
+                        raise too_late()
+                    again, step = reader.note_failure(partial(receive_now, call, link))
                     if not again:
                         return step
-                self._pending = WORKERS.submit(self._next, step)
+                self._pending = WORKERS.submit(reader.next, step)
             if not await outcome(self._pending, timeout and patience.remaining()):
-                raise too_late(timeout)
+                raise too_late()
             try:
                 return self._pending.result()
             finally:
@@ -165,7 +165,7 @@ class AsyncResults(OpenCall):
         self._call.cancel()
         self._started = True
         async with self._starting, self._reading:  # The socket must not close under the loop.
-            await outlast(WORKERS.submit(self._close))
+            await outlast(WORKERS.submit(self._reader.close))
             self._pending = None
 
     aclose = close
@@ -196,7 +196,7 @@ class AsyncDuplex(AsyncResults):
                 async with self._reading:
                     if self._pending is not None:
                         await outcome(self._pending)
-                    await off_loop(self._call, self._explain_end)
+                    await off_loop(self._call, self._reader.explain_end)
 
     async def done_sending(self) -> None:
         """End the handler's iteration."""

@@ -131,6 +131,8 @@ class _DirectRpc:
         if _TOO_LARGE.search(details):
             code = grpc.StatusCode.RESOURCE_EXHAUSTED
             details = "a proxy refused the request as too large (nginx: set client_max_body_size 0)"
+        if code == grpc.StatusCode.CANCELLED:  # If it was our own doing, the caller knows.
+            code, details = grpc.StatusCode.UNAVAILABLE, f"the RPC was cut off ({details})"
         if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
             # Our handlers' errors come in frames, so the stream broke. Others' come like this.
             broke = not self._foreign or details.startswith(_BROKEN)

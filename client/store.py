@@ -53,7 +53,7 @@ def put(
 ) -> tuple[Call, Callable[[], int] | None]:
     """The call, and the blocking step that completes it, unless that is just its `complete`."""
     try:
-        if _is_near(new_call) and (packed := _pack(key, value)):
+        if packed := _pack(new_call.__self__._endpoint.ready_lane(), key, value):
             inputs, copy = packed
             call = new_call(UNARY, builtin.PUT_PACKED, {"key": key, **inputs}, {"timeout": timeout})
             return call, functools.partial(_copy_and_call, copy, call)
@@ -70,15 +70,11 @@ def put(
     return call, functools.partial(feed, call, upload.items())
 
 
-def _is_near(new_call: Any) -> bool:
-    """Whether the store could keep a vault of ours."""
-    lane = new_call.__self__._endpoint.ready_lane()
-    return bool(lane and lane.session and lane.session.same_user)
-
-
-def _pack(key: str, value: Any) -> tuple[dict[str, Any], Callable[[], None]] | None:
+def _pack(lane: Any, key: str, value: Any) -> tuple[dict[str, Any], Callable[[], None]] | None:
+    if lane is None or lane.session is None or not lane.session.same_user:
+        return None
     try:
-        return pack(key, value)
+        return pack(key, value, lane.max_memory / 2)
     except Error:  # It is an iterator, or has a fault that the other way names better.
         return None
 

@@ -100,6 +100,7 @@ class Dispatch:
             if started:
                 self._observe(started, outcome)
             service.calls.discard(self)
+            self.deadline.lift()  # Work that the handler left running is no part of this call.
 
     def _admit(self) -> tuple[Method, dict[str, Any], Turn]:
         """Everything up to the first turn."""

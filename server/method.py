@@ -1,9 +1,11 @@
 """A handler, and what its signature says about the calls that it takes."""
 
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypedDict
 
 from ..protos import tensorwire_pb2 as pb
@@ -16,6 +18,7 @@ from .context import Context
 from .gate import Gate
 from .stream import Stream
 
+_UNRESOLVED = re.compile(r"['\"]?(?:Optional\[)?(?:tw\.|tensorwire\.)?(\w+)\b(?!\.)")
 _CALL_KINDS = {
     "call": (pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM),
     "stream": (pb.CALL_KIND_STREAM,),
@@ -53,8 +56,11 @@ class Method:
         self.required: set[str] = set()
         self.input_specs: dict[str, declared.Spec] = {}
         self.output_specs: dict[str, declared.Spec] = {}
+        # A caller must not override what a partial has bound.
+        self._bound = set(function.keywords) if isinstance(function, partial) else set()
         for parameter in inspect.signature(function).parameters.values():
-            self._add(parameter)
+            if parameter.name not in self._bound:
+                self._add(parameter)
         self._known = set(self.inputs)
         code = _code(function)
         yields = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
@@ -118,7 +124,7 @@ class Method:
 
     def _check_names(self, inputs: Mapping[Any, Any]) -> None:
         for name in inputs:
-            reserved = name in (self.context_name, self.stream_name)
+            reserved = name in (self.context_name, self.stream_name, *self._bound)
             fits = name in self._known or (self.takes_any and not reserved)
             if not (fits and isinstance(name, str)):
                 raise self._misfit(f"takes no input {places.quote(name)}")
@@ -157,9 +163,8 @@ def _annotated(function: Callable[..., Any], parameter: inspect.Parameter) -> tu
     try:
         hint = typing.get_type_hints(holder, names)["hint"]
     except Exception:  # A name that only a type checker imports, or not a type at all.
-        module, _, name = str(parameter.annotation).strip("'\"").partition(".")
-        ours = module in ("tw", "tensorwire")
-        return tuple(kind for kind in (Context, Stream) if ours and kind.__name__ == name)
+        ours = _UNRESOLVED.match(str(parameter.annotation))
+        return tuple(kind for kind in (Context, Stream) if ours and kind.__name__ == ours[1])
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return typing.get_args(hint)
     return (typing.get_origin(hint) or hint,)

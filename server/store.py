@@ -1,7 +1,9 @@
 """Versioned values in memory, such as a trainer's weights for its workers."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from time import monotonic
 from typing import Any
 
 from ..transport import places, selection
@@ -24,6 +26,7 @@ from ..transport.upload import Upload
 from .version import Builder, Version
 
 _MAX_KEY = 1024
+_WATCH_NAP = 1.0  # How long a watcher may have gone unnoticed.
 
 
 class Store:
@@ -40,6 +43,7 @@ class Store:
         self.keep = keep
         self.used = 0  # By the versions that are kept, and by puts that are under way.
         self._keys: dict[str, list[Version]] = {}
+        self._arriving: Counter[str] = Counter()
         self._highest_deleted = 0
         self._changed = threading.Condition()
         self._vaults = Vaults()
@@ -59,6 +63,7 @@ class Store:
             with self._changed:
                 self._check_room(key, count)
                 self.used += count
+                self._arriving[key] += count
                 reserved += count
 
         try:
@@ -69,16 +74,18 @@ class Store:
                 if not isinstance(item, dict) or "skeleton" not in item:
                     builder.add(item.pop("pieces", None) if isinstance(item, dict) else None)
                     continue
-                encode(("value",), {key: item["skeleton"]})  # What cannot be got is not kept.
+                encode(("value",), item["skeleton"])  # What cannot be got is not kept.
                 version = builder.finish(item["skeleton"])
                 with self._changed:
                     self._check_room(key, 0)
+                    self._arriving -= Counter({key: reserved})
                     reserved = 0
                     return self._commit(key, version)
             raise InvalidArgumentError("the put ended before its last item")
         finally:
             with self._changed:
                 self.used -= reserved
+                self._arriving -= Counter({key: reserved})
 
     def adopt(self, key: str, packed: Packed) -> int:
         """`put`, for a value that its writer has laid out."""
@@ -91,13 +98,18 @@ class Store:
             return self._commit(key, Version(packed, packed.nbytes, packed.cost))
 
     def _check_room(self, key: str, count: int) -> None:
-        versions = self._keys.get(key, [])
-        replaced = versions[0].cost if len(versions) >= self.keep else 0
-        if count >= 0 and self.used + count - replaced > self.limit:
+        """A key that is being replaced counts as the larger of its old and its new value."""
+        arriving = self._arriving + Counter({key: count})
+        overlap = sum(min(size, self._replaced(name)) for name, size in arriving.items())
+        if count >= 0 and self.used + count - overlap > self.limit:
             raise ResourceExhaustedError(
                 f"the store is full: it has {format_size(self.used)} of {format_size(self.limit)} "
                 f"in use, and {places.quote(key)} needs {format_size(count)} more"
             )
+
+    def _replaced(self, key: str) -> int:
+        versions = self._keys.get(key, [])
+        return versions[0].cost if len(versions) >= self.keep else 0
 
     def _commit(self, key: str, version: Version) -> int:
         versions = self._keys.setdefault(key, [])
@@ -203,7 +215,8 @@ class Store:
         while True:
             with self._changed:
                 while not (versions := self._keys.get(key)) or versions[-1].number <= seen:
-                    self._changed.wait(deadline.check())
+                    deadline.check()
+                    self._changed.wait(min(_WATCH_NAP, deadline.at - monotonic()))
                 change = Change(key, versions[-1].number, versions[-1].nbytes)
                 del versions
             seen = change.version

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import GenericAlias
 from typing import Any, Self
 
 from ..transport.form import Form
@@ -25,6 +26,8 @@ class Stream:
         self._read = read
         self._turn = turn
         self._pending: Future[Any] | None = None
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __iter__(self) -> Self:
         return self
@@ -52,7 +55,7 @@ class Stream:
     async def __anext__(self) -> Any:
         # The read outlives a cancelled wait, so that a timeout around this loses no item.
         self._pending = self._pending or WORKERS.submit(self._read)
-        own = self._turn.runner is asyncio.current_task()
+        own = _runs_for(self._turn.runner)
         if own:
             self._turn.give()
         try:
@@ -67,3 +70,14 @@ class Stream:
         if item is END:
             raise StopAsyncIteration
         return item
+
+
+def _runs_for(runner: object) -> bool:
+    """Whether this is the handler's task, or one that it can only wait for.
+
+    Python 3.11's `wait_for` makes such a task, and wakes its caller through a callback on it.
+    """
+    task, awaited = asyncio.current_task(), getattr(runner, "_fut_waiter", None)
+    callbacks = getattr(task, "_callbacks", None) or ()
+    woken = (argument for callback, _ in callbacks for argument in getattr(callback, "args", ()))
+    return task is runner or (awaited is not None and awaited in (task, *woken))

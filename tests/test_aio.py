@@ -133,6 +133,20 @@ async def test_closing_wakes_a_reader_and_send_raises_the_cause(aio):
 
 
 @with_client
+async def test_a_cancelled_reader_lets_its_stream_go(aio, key, no_gc):
+    async def read():
+        async for _ in aio.duplex("totals", {"key": key}):
+            pass
+
+    task = asyncio.create_task(read())
+    await asyncio.sleep(0.3)
+    task.cancel()
+    await asyncio.wait([task])
+    del task
+    await counted(aio, f"{key} ended")
+
+
+@with_client
 async def test_cancelling_at_any_point_leaks_nothing(aio, no_gc):
     dice = random.Random(0)
     await echo(aio, 1)

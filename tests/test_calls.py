@@ -1,5 +1,6 @@
 """Calls, their options, and their errors."""
 
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,3 +203,14 @@ def test_a_plain_grpc_client_calls_with_inline_tensors(server):
         with pytest.raises(grpc.RpcError) as caught:
             call(pb.Request(method="nope"))
     assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_a_signature_is_read_through_partials_and_unresolved_annotations():
+    def load(name, ctx: "Context | None", folder, **others):  # noqa: F821
+        return folder, name, ctx.lane
+
+    with tw.Server(":0") as server, tw.connect(server.address) as client:
+        server.method(functools.partial(load, folder="safe"), name="load")
+        assert client.call("load", {"name": "a"}) == ("safe", "a", "shm")
+        with pytest.raises(tw.InvalidArgumentError, match='takes no input "folder"'):
+            client.call("load", {"name": "a", "folder": "other"})

@@ -38,6 +38,7 @@ def test_into_fills_the_callers_tensors(client, size):
         torch.zeros(1).expand(3),
         torch.zeros(3, dtype=torch.complex64).conj(),
         jnp.zeros(3),
+        np.float32(0),
         np.array(["a"], object),
         [1, 2],
     ],

@@ -231,7 +231,8 @@ def test_select_takes_names_and_slices(store, key):
         with pytest.raises(kind, match=message):
             store.get(key, select=select)
     store.put(key, matrix)
-    assert_same(store.get(key, select=np.s_[3:5, 1]), matrix[3:5, 1])
+    for index in (np.s_[3:5, 1], np.s_[..., 0], np.s_[1]):
+        assert_same(store.get(key, select=index), matrix[index])
 
 
 def test_only_the_selected_bytes_move(client, key):
@@ -303,6 +304,35 @@ def test_a_full_store_refuses_and_keeps_what_it_had(lane):
         assert list(client.keys()) == ["a"]
         client.put("a", random_bytes(20 * MiB, 1))  # It takes the room of the one that it replaces.
         assert_same(client.get("a"), random_bytes(20 * MiB, 1))
+
+
+def test_replacing_one_key_leaves_room_for_others():
+    store = tw.Store("10MiB")
+
+    def layers():
+        yield "a", random_bytes(6 * MiB)
+        store.put("step", 1)
+        with pytest.raises(tw.ResourceExhaustedError):
+            store.put("other", random_bytes(5 * MiB))
+
+    store.put("weights", random_bytes(6 * MiB))
+    store.put("weights", layers())
+    assert list(store.keys()) == ["weights", "step"]
+
+
+def test_a_value_may_be_larger_than_max_memory(lane):
+    with served(lane, max_memory="64MiB", store=["1GiB"]) as (_, client):
+        client.put("k", random_bytes(100 * MiB))
+        assert_same(client.get("k"), random_bytes(100 * MiB))
+
+
+def test_small_tied_tensors_count_once_and_a_refused_put_keeps_its_loan(client, key):
+    small, loan = random_bytes(60_000), client.loan(3, "int8")
+    client.put(key, [random_bytes(MiB), *[small] * 100])
+    assert client.keys()[key]["nbytes"] == MiB + 60_000
+    with pytest.raises(tw.InvalidArgumentError, match=r'^value\["bad"\]: cannot send a set'):
+        client.put(key, {"loan": loan, "bad": set()})
+    assert loan.array.shape == (3,)
 
 
 def test_without_a_store_the_error_says_what_to_do(lane):

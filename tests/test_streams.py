@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import tensorwire as tw
 
-from .harness import MiB, count, echo, eventually, random_bytes, run_script, served, start_script
+from .harness import (
+    MiB,
+    ServerProcess,
+    count,
+    echo,
+    eventually,
+    random_bytes,
+    run_script,
+    served,
+    start_script,
+)
 
 AHEAD = 12  # Items of 8 MiB. No lane lets a producer get further ahead than this.
 
@@ -262,7 +272,9 @@ def test_a_stream_stays_with_the_parent_of_a_fork(server, lane):
         client = tw.connect(sys.argv[1], lane=sys.argv[2])
         stream = client.stream("numbers", {"n": 3})
         next(stream)
+        future = client.submit("nap_async", {"key": "", "seconds": 1})
         if (pid := os.fork()) == 0:
+            assert isinstance(future.exception(10), tw.CancelledError)
             try:
                 next(stream)
             except tw.CancelledError:
@@ -272,3 +284,49 @@ def test_a_stream_stays_with_the_parent_of_a_fork(server, lane):
         print(os.waitpid(pid, 0)[1], [item["index"] for item in stream])
     """
     assert run_script(script, server.address, lane) == "0 [1, 2]"
+
+
+def test_an_interrupted_stream_never_looks_complete(lane):
+    script = """
+        import signal
+        stream = tw.connect(sys.argv[1], lane=sys.argv[2]).stream("numbers", {"pause": 5})
+        next(stream)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        for _ in range(2):
+            try:
+                list(stream)
+            except BaseException as error:
+                print(type(error).__name__)
+    """
+    with ServerProcess() as own:
+        assert run_script(script, own.address, lane) == "KeyboardInterrupt\nCancelledError"
+
+
+def test_streams_and_futures_keep_a_dropped_client_open(server, lane):
+    inputs = {"key": "", "seconds": 0.3, "value": 5}
+    future = tw.connect(server.address, lane=lane).submit("nap_async", inputs)
+    items = tw.connect(server.address, lane=lane).stream("numbers", {"n": 3, "pause": 0.1})
+    assert (len(list(items)), future.result()) == (3, 5)
+
+
+def test_waiting_with_wait_for_takes_no_turn(client):
+    with client.duplex("patient_async") as idle, client.duplex("patient_async") as busy:
+        for stream in (idle, busy, busy, idle):
+            stream.send(1)
+            assert stream.recv(10) == 1
+
+
+def test_work_that_outlives_its_call_does_not_keep_its_deadline(client, server, key):
+    client.call("leave_a_task_async", {"address": server.address, "key": key}, timeout=0.4)
+    assert eventually(lambda: count(client, key)) == 7
+
+
+def test_recv_keeps_its_timeout_behind_another_reader(client):
+    with ThreadPoolExecutor() as pool, client.duplex("totals") as stream:
+        first = pool.submit(stream.recv)
+        eventually(stream._reader._lock.locked)
+        with pytest.raises(tw.DeadlineExceededError):
+            stream.recv(0.05)
+        stream.send(3)
+        assert first.result() == 3

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
@@ -33,6 +34,9 @@ class Deadline:
         if timeout > _LONGEST_TIMEOUT:
             return self
         return Deadline(min(self.at, monotonic() + float(timeout)), self.is_cancelled)
+
+    def lift(self) -> None:
+        self.at, self.is_cancelled = math.inf, None
 
     def remaining(self) -> float | None:
         return None if self.at == math.inf else max(0.0, self.at - monotonic())
@@ -66,3 +70,4 @@ class Deadline:
 NEVER = Deadline()
 # In a handler, the deadline of its call. Calls that the handler makes inherit it.
 CURRENT: ContextVar[Deadline] = ContextVar("tensorwire.deadline", default=NEVER)
+os.register_at_fork(after_in_child=lambda: CURRENT.set(NEVER))

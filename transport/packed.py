@@ -3,6 +3,7 @@
 A store on the same host then keeps that vault, and neither copies nor looks at each tensor.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from .dtypes import UINT8, Array
 from .encode import encode_on_host
 from .errors import InvalidArgumentError
 from .head import read_head
-from .limits import MiB
+from .limits import SMALL, MiB
 from .memory.block import PAGE, whole_pages
 from .memory.borrowed import Borrowed
 from .memory.copying import copy_all
@@ -30,20 +31,27 @@ _FROM = MiB
 _VAULTS = Vaults()
 
 
-def pack(key: str, value: Any) -> tuple[dict[str, Any], Callable[[], None]] | None:
+def _identity(array: Array) -> object:
+    return address(array), array.shape, array.strides, array.dtype
+
+
+def pack(
+    key: str, value: Any, limit: float = math.inf
+) -> tuple[dict[str, Any], Callable[[], None]] | None:
     """The inputs of `Packed`, and the copy that must be done before they are sent.
 
-    None if the value is small, is not all on the host, or cannot have a vault.
+    None if the value is small or over `limit`, is not all on the host, or cannot have a vault.
     """
     message = encode_on_host(("result", True), value)
-    if message is None or message.nbytes < _FROM:
+    if message is None or not _FROM <= message.nbytes <= limit:
+        return None
+    small = [_identity(a) for part in message.parts for _, a in part.pieces if a.nbytes < SMALL]
+    if len(set(small)) < len(small):  # Tied weights are stored once, which a pack cannot do.
         return None
     starts: dict[object, tuple[int, Part]] = {}
     offsets, size = [], 0
     for part in message.parts:
-        array = part.pieces[0][1]
-        same = address(array), array.shape, array.strides, array.dtype
-        identity = same if len(part.pieces) == 1 else part  # Tied weights are stored once.
+        identity = _identity(part.pieces[0][1]) if len(part.pieces) == 1 else part
         if identity not in starts:
             starts[identity] = size, part
             size += whole_pages(part.size)

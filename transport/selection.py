@@ -19,8 +19,8 @@ _INDEX = slice | int | type(Ellipsis)
 def to_wire(select: Any) -> Any:
     if select is None:
         return None
-    sliced = isinstance(select, tuple) and any(isinstance(item, slice) for item in select)
-    if isinstance(select, slice) or (sliced and all(isinstance(item, _INDEX) for item in select)):
+    sliced = isinstance(select, tuple) and any(not isinstance(item, int) for item in select)
+    if isinstance(select, _INDEX) or (sliced and all(isinstance(item, _INDEX) for item in select)):
         return [_index_to_wire(select)]
     if isinstance(select, str | bytes) or not isinstance(select, Iterable):
         raise InvalidArgumentError("select must be a list of names, or map names to slices")

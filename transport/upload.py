@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import frameworks, places
+from .encode import encode
 from .errors import InvalidArgumentError
 from .gpu.copies import mark
 from .gpu.devices import DEVICES
@@ -38,6 +39,7 @@ class Upload:
         self._skeleton: Any = {}
         if self._pairs is None:
             self._skeleton = map_tensors(value, self._note, "value")
+            encode(("value",), self._skeleton)  # A fault must be found before a loan is moved.
             views = [view for view, _ in self._waiting]
             self.size = sum(whole_pages(view.array.nbytes) for view in views)
             self.nbytes = sum(view.array.nbytes for view in views)
@@ -84,6 +86,7 @@ class Upload:
                 raise InvalidArgumentError(f"the name {places.quote(pair[0])} is wrong or repeated")
             self._marks.clear()
             self._skeleton[pair[0]] = map_tensors(pair[1], self._note, "value", (pair[0],))
+            encode(("value",), {pair[0]: self._skeleton[pair[0]]})
             del pair
             yield from self._batches()
         yield from self._batches()

@@ -10,6 +10,14 @@ def wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
+def _notify(waiters: set[asyncio.Future[None]]) -> None:
+    for waiter in list(waiters):
+        try:
+            waiter.get_loop().call_soon_threadsafe(wake, waiter)
+        except RuntimeError:  # The loop has closed.
+            pass
+
+
 async def outcome(future: Future[Any], timeout: float | None = None) -> bool:
     """Wait until the future is done, and say whether it is. Cancelling this leaves it alone."""
     if future.done():
@@ -17,17 +25,20 @@ async def outcome(future: Future[Any], timeout: float | None = None) -> bool:
     loop = asyncio.get_running_loop()
     waiter: asyncio.Future[None] = loop.create_future()
 
-    def notify(_: object) -> None:
-        try:
-            loop.call_soon_threadsafe(wake, waiter)
-        except RuntimeError:  # The loop has closed.
-            pass
-
-    future.add_done_callback(notify)
+    # A callback cannot be removed, so one serves all the waits that a future ever has.
+    waiters: set[asyncio.Future[None]] = set()
+    if (known := vars(future).setdefault("asyncio_waiters", waiters)) is waiters:
+        waiters.add(waiter)
+        future.add_done_callback(lambda _: _notify(known))
+    else:
+        known.add(waiter)
+        if future.done():
+            wake(waiter)
     timer = None if timeout is None else loop.call_later(timeout, wake, waiter)
     try:
         await waiter
     finally:
+        known.discard(waiter)
         if timer is not None:
             timer.cancel()
     return future.done()

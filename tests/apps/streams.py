@@ -9,6 +9,8 @@ import tensorwire as tw
 
 
 def register(server, counts):
+    tasks = []
+
     @server.method
     def numbers(key="", n=None, size=0, fail=False, pause=0):
         buffer = np.empty(size, np.uint8)
@@ -74,6 +76,20 @@ def register(server, counts):
             except StopAsyncIteration:
                 return
             yield item
+
+    @server.method
+    async def patient_async(items: "tw.Stream[int]"):
+        while True:
+            yield await asyncio.wait_for(anext(items), 100)
+
+    @server.method
+    async def leave_a_task_async(address, key):
+        async def later():
+            await asyncio.sleep(0.5)
+            async with tw.aio.connect(address) as client:
+                counts[key] = await client.call("echo", {"value": 7})
+
+        tasks.append(asyncio.create_task(later()))
 
     @server.method(concurrency=64)
     async def nap_async(key, seconds, value=None):

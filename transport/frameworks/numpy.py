@@ -13,7 +13,9 @@ def view(tensor: Any) -> View:
     if type(tensor) is not np.ndarray:
         if isinstance(tensor, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
-        tensor = np.asarray(tensor)
+        scalar, tensor = isinstance(tensor, np.generic), np.asarray(tensor)
+        if scalar:
+            tensor.flags.writeable = False  # It is a copy, which writing would not reach past.
     if (dtype := dtypes.BY_NUMPY.get(tensor.dtype)) is not None:
         return View(tensor, dtype)
     if tensor.dtype.kind in strings.KINDS:

@@ -89,7 +89,7 @@ class Vaults(Home):
 
     def _forget(self) -> None:
         """A child must never write to its parent's."""
-        self._in_use, self._spares = {}, deque(maxlen=_MAX_SPARES)
+        self._in_use, self._spares, self.enlisted = {}, deque(maxlen=_MAX_SPARES), False
 
     def usage(self) -> tuple[int, int]:
         with forks.LOCK:
