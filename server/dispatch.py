@@ -136,6 +136,8 @@ class Dispatch:
     def _last(self, result: Any, turn: Turn) -> Message:
         if type(result) is CoroutineType:
             result = self._enter(_returned, {"steps": self._drive(result, turn)})
+        if self.link_deadline is not NEVER:
+            self.link_deadline.check()  # A handler that saw the time run out may have cut it short.
         reply = self._pack(result, last=True)
         turn.give(reply)
         return reply
@@ -169,6 +171,7 @@ class Dispatch:
             except Error:  # It has been logged, and the call has an outcome already.
                 pass
             turn.give()
+        self.link_deadline.check()
         return self.encode_end()
 
     def _enter(self, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
