@@ -8,10 +8,13 @@ from .transport.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
+    from . import ray as ray
     from ._names import *  # noqa: F403
 else:
     # The names load on first use, so that `tensorwire --help` imports neither grpc nor NumPy.
     def __getattr__(name: str) -> object:
+        if name == "ray":  # It imports Ray, so it is in no list of names.
+            return importlib.import_module(".ray", __name__)
         if not name.startswith("_") or name == "__all__":
             names = importlib.import_module("._names", __name__)
             globals().update({key: getattr(names, key) for key in ("__all__", *names.__all__)})

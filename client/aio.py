@@ -12,7 +12,7 @@ from . import store
 from .aio_streams import AsyncDuplex, AsyncResults, complete, off_loop, start
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
-from .settings import ConnectOptions
+from .settings import Addresses, ConnectOptions
 
 
 class Client(BaseClient):
@@ -52,6 +52,7 @@ class Client(BaseClient):
     ) -> asyncio.Task[Any]:
         """Send a call, and return a task for its result. The inputs may then be overwritten."""
         call = self._new_call(UNARY, method, inputs, options)
+        call.outlives_inputs = True
         places = await self._take_place(call)
 
         def finish(_: object = None) -> None:
@@ -78,18 +79,21 @@ class Client(BaseClient):
         """Open a two-way method. `inputs` are its other arguments."""
         return AsyncDuplex(self._new_call(DUPLEX, method, inputs, options))
 
+    async def _ask_store(self, method: str, inputs: Inputs, timeout: float | None) -> Any:
+        return await self._complete(self._store_call(UNARY, method, inputs, {"timeout": timeout}))
+
     async def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._new_call, key, value, timeout)
+        call, step = store.put(self._store_call, key, value, timeout)
         return int(await (self._complete(call) if step is None else off_loop(call, step)))
 
     async def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
-        return await self._complete(store.get(self._new_call, key, options))
+        return await self._complete(store.get(self._store_call, key, options))
 
     def watch(self, key: str, timeout: float | None = None) -> AsyncResults:
         """The key's current version once it has one, and then always the newest."""
-        call = self._new_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
+        call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
         return AsyncResults(call, store.to_change)
 
     async def inspect(
@@ -97,15 +101,15 @@ class Client(BaseClient):
     ) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""
         return dict(
-            await self.call(builtin.INSPECT, {"key": key, "version": version}, timeout=timeout)
+            await self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout)
         )
 
     async def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
-        return dict(await self.call(builtin.KEYS, timeout=timeout))
+        return dict(await self._ask_store(builtin.KEYS, None, timeout))
 
     async def delete(self, key: str, timeout: float | None = None) -> None:
-        await self.call(builtin.DELETE, {"key": key}, timeout=timeout)
+        await self._ask_store(builtin.DELETE, {"key": key}, timeout)
 
     async def describe(self, timeout: float | None = None) -> dict[str, Any]:
         return dict(await self.call(builtin.DESCRIBE, timeout=timeout))
@@ -127,7 +131,7 @@ class Client(BaseClient):
 class Connecting:
     """Await it for the client, or use it in `async with`."""
 
-    def __init__(self, address: str, options: ConnectOptions) -> None:
+    def __init__(self, address: Addresses, options: ConnectOptions) -> None:
         self._address, self._options = address, options
 
     async def __aenter__(self) -> Client:
@@ -150,6 +154,6 @@ class Connecting:
         return self.__aenter__().__await__()
 
 
-def connect(address: str = DEFAULT, **options: Unpack[ConnectOptions]) -> Connecting:
-    """Connect to a server, on the fastest lane that works."""
+def connect(address: Addresses = DEFAULT, **options: Unpack[ConnectOptions]) -> Connecting:
+    """Connect to a server or to replicas, each on the fastest lane that works."""
     return Connecting(address, options)

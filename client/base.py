@@ -14,19 +14,22 @@ from ..transport.form import Form
 from ..transport.loan import Loan
 from ..transport.steward import STEWARD
 from .call import Call, Inputs, Options
-from .endpoint import Endpoint
 from .lanes import LANES
-from .settings import ConnectOptions, Settings
+from .router import Router, StoreRoute
+from .settings import Addresses, ConnectOptions, Settings
 
 # Each call in flight has a socket, and a thread at the server. One more waits for its place.
 MAX_IN_FLIGHT = 256
 
+Servers = tuple[Settings, ...]
+
 
 class BaseClient:
-    def __init__(self, settings: Settings, framework: str | None, device: DeviceLike | None):
+    def __init__(self, servers: Servers, framework: str | None, device: DeviceLike | None):
         self._form = Form(framework, device)
-        self._arguments = settings, framework, device and str(self._form.device)
-        self._endpoint = Endpoint(settings)
+        self._arguments = servers, framework, device and str(self._form.device)
+        self._endpoint = Router(servers)
+        self._store_route = StoreRoute(self._endpoint)
         weakref.finalize(self, STEWARD.soon, self._endpoint.close).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,12 +38,15 @@ class BaseClient:
     def _new_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
         return Call(self._endpoint, self._form, kind, method, inputs, options)
 
+    def _store_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
+        return Call(self._store_route, self._form, kind, method, inputs, options)
+
     def _connect(self, wait: float | None) -> None:
         deadline = CURRENT.get()
         patience, pause = deadline.within(wait or 0), 0.01
         while True:
             try:
-                self._endpoint.lane(deadline)
+                self._endpoint.connect(deadline)
                 return
             except Error as error:
                 if not isinstance(error, UnavailableError) or patience.is_over():
@@ -63,7 +69,7 @@ class BaseClient:
 
     @property
     def lane(self) -> str:
-        """The name of the lane that calls take."""
+        """The name of the lane that calls take. With replicas, that of the nearest."""
         return self._endpoint.last_lane(CURRENT.get()).name
 
     @property
@@ -87,14 +93,20 @@ class BaseClient:
         )
 
     def __repr__(self) -> str:
-        return f"<tensorwire client of {self._arguments[0].address}>"
+        addresses = ", ".join(str(settings.address) for settings in self._arguments[0])
+        return f"<tensorwire client of {addresses}>"
 
 
 def client_arguments(
-    address: str, options: ConnectOptions
-) -> tuple[Settings, str | None, DeviceLike | None]:
+    address: Addresses, options: ConnectOptions
+) -> tuple[Servers, str | None, DeviceLike | None]:
     if unknown := options.keys() - ConnectOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if (lane := options.get("lane", "auto")) not in ("auto", *LANES):
         raise InvalidArgumentError(f"lane must be one of {('auto', *LANES)}, not {lane!r}")
-    return Settings.of(address, options), options.get("framework"), options.get("device")
+    texts: Any = [address]
+    if isinstance(address, Iterable) and not isinstance(address, str | bytes):
+        texts = address
+    if not (servers := tuple(dict.fromkeys(Settings.of(text, options) for text in texts))):
+        raise InvalidArgumentError("the list of addresses is empty")
+    return servers, options.get("framework"), options.get("device")

@@ -21,11 +21,11 @@ from ..transport.errors import (
 from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.layout import write_key
-from ..transport.limits import MAX_OPTIONS, default_max_memory, format_size
+from ..transport.limits import MAX_OPTIONS, MiB, default_max_memory, format_size
 from ..transport.links.link import Link
 from ..transport.live import TRACKING, where
 from ..transport.memory.block import Budget
-from ..transport.message import Message
+from ..transport.message import Message, Part
 from ..transport.targets import Targets
 from .lanes.lane import Lane
 from .route import Route
@@ -34,6 +34,7 @@ END: Final = object()
 UNARY, STREAM, DUPLEX = pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM, pb.CALL_KIND_DUPLEX
 
 _BUDGET = Budget(default_max_memory())
+_LARGEST_SPARE = 64 * MiB
 _LAST_ITEM = pb.Frame(item=pb.Item(last=True)).SerializeToString()
 
 Inputs = Mapping[str, Any] | None
@@ -61,11 +62,12 @@ class Call:
 
     link: Link | None = None
     ended = False
+    outlives_inputs = False  # Like a stream, it will be told to `let_go`.
     _lane: Lane | None = None
     _span: tracing.Span | None = None
     _tail: pb.Frame | None = None
     _sending: "threading.Lock | None" = None
-    _cancelled = False
+    _cancelled = _is_spare = False
     _attempts = _sent = _received = 0
     _queued = 0.0
 
@@ -188,7 +190,21 @@ class Call:
             self._release(reusable=True)
             return False
         self._sent = message.nbytes
+        if (self._kind or self.outlives_inputs) and self._route.has_spares:
+            self._keep_spare()
         return True
+
+    def _keep_spare(self) -> None:
+        """Copy the request, so that another replica can take it if this one is just stopping."""
+        request = self.request
+        if self._is_spare or request is None or request.nbytes > _LARGEST_SPARE:
+            return
+        if all(type(part) is Part for part in request.parts):  # The others are on a GPU.
+            request.parts = [
+                Part(part.size, [(offset, array.copy()) for offset, array in part.pieces])
+                for part in request.parts
+            ]
+            self._is_spare = True
 
     def _write_tail(self, tail: pb.Frame) -> bytes:
         self.deadline.check()
@@ -203,7 +219,7 @@ class Call:
 
     def let_go(self) -> None:
         """The inputs are the caller's again: only a request that is a copy can be repeated."""
-        if self.request is not None and self.request.parts:
+        if self.request is not None and self.request.parts and not self._is_spare:
             self.request = None
 
     def receive(self) -> Any:

@@ -4,13 +4,12 @@ import threading
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, forks
 from ..transport.address import DEFAULT
 from . import store
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
-from .settings import ConnectOptions
+from .settings import Addresses, ConnectOptions
 from .streams import Duplex, Results, in_background
 
 
@@ -32,7 +31,7 @@ class Client(BaseClient):
     def submit(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Future[Any]:
         """Send a call, and return a future for its result. The inputs may then be overwritten."""
         call, places = self._new_call(UNARY, method, inputs, options), self._places
-        placed = False
+        placed, call.outlives_inputs = False, True
         try:
             while not placed and not call.deadline.is_over():  # Then `start` raises.
                 placed = places.acquire(timeout=0.05)
@@ -47,44 +46,41 @@ class Client(BaseClient):
 
     def stream(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Results:
         """Run a generator method, and iterate over its items."""
-        return Results(self._started(STREAM, method, inputs, options))
+        return Results(_started(self._new_call(STREAM, method, inputs, options)))
 
     def duplex(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Duplex:
         """Open a two-way method. `inputs` are its other arguments."""
-        return Duplex(self._started(DUPLEX, method, inputs, options))
+        return Duplex(_started(self._new_call(DUPLEX, method, inputs, options)))
 
-    def _started(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
-        call = self._new_call(kind, method, inputs, options)
-        call.start()
-        call.let_go()
-        return call
+    def _ask_store(self, method: str, inputs: Inputs, timeout: float | None) -> Any:
+        return self._store_call(UNARY, method, inputs, {"timeout": timeout}).complete()
 
     def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._new_call, key, value, timeout)
+        call, step = store.put(self._store_call, key, value, timeout)
         return int((step or call.complete)())
 
     def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
-        return store.get(self._new_call, key, options).complete()
+        return store.get(self._store_call, key, options).complete()
 
     def watch(self, key: str, timeout: float | None = None) -> Results:
         """The key's current version once it has one, and then always the newest."""
-        call = self._started(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
-        return Results(call, store.to_change)
+        call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
+        return Results(_started(call), store.to_change)
 
     def inspect(
         self, key: str, version: int | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""
-        return dict(self.call(builtin.INSPECT, {"key": key, "version": version}, timeout=timeout))
+        return dict(self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout))
 
     def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
-        return dict(self.call(builtin.KEYS, timeout=timeout))
+        return dict(self._ask_store(builtin.KEYS, None, timeout))
 
     def delete(self, key: str, timeout: float | None = None) -> None:
-        self.call(builtin.DELETE, {"key": key}, timeout=timeout)
+        self._ask_store(builtin.DELETE, {"key": key}, timeout)
 
     def describe(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's "methods", "limits", "versions" and "info"."""
@@ -105,8 +101,17 @@ class Client(BaseClient):
         self.close()
 
 
-def connect(address: str = DEFAULT, **options: Unpack[ConnectOptions]) -> Client:
-    """Connect to a server, on the fastest lane that works."""
+def _started(call: Call) -> Call:
+    call.start()
+    call.let_go()
+    return call
+
+
+def connect(address: Addresses = DEFAULT, **options: Unpack[ConnectOptions]) -> Client:
+    """Connect to a server, on the fastest lane that works.
+
+    A list of addresses, or a name that has several, stands for replicas that share the calls.
+    """
     client = Client(*client_arguments(address, options))
     client._connect(options.get("wait"))
     return client

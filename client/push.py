@@ -1,6 +1,7 @@
 """Filling a slot that a receiver has prepared."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -9,20 +10,32 @@ from google.protobuf.message import DecodeError
 from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin
 from ..transport.errors import InvalidArgumentError
+from ..transport.form import Form
 from ..transport.loan import Loan
+from ..transport.steward import STEWARD
 from ..transport.tensor import view_of
 from .aio_streams import off_loop
 from .base import client_arguments
 from .call import DUPLEX, Call
-from .client import Client
+from .endpoint import Endpoint
 from .settings import ConnectOptions, Settings
 from .store import feed
 
 
-@functools.lru_cache(8)
-def _client(settings: Settings) -> Client:
-    """A new connection would have to fault in new pages for every tensor."""
-    return Client(settings, None, None)
+class _Receiver(Endpoint):
+    """A slot is in one process, so its replicas and fellow workers are no use."""
+
+    has_spares = False
+
+
+class _Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.route = _Receiver(settings)
+        weakref.finalize(self, STEWARD.soon, self.route.close).atexit = False
+
+
+# A new connection would have to fault in new pages for every tensor.
+_connection = functools.lru_cache(8)(_Connection)
 
 
 def _prepare(
@@ -36,8 +49,10 @@ def _prepare(
         raise InvalidArgumentError("this is not the descriptor of a slot")
     view = tensor.peek().view if isinstance(tensor, Loan) else view_of(tensor)
     inputs = {"secret": slot.secret, "shape": view.array.shape, "dtype": view.dtype.name}
-    client = _client(client_arguments(slot.address, options)[0])
-    call = client._new_call(DUPLEX, builtin.FILL, inputs, {"timeout": timeout})
+    (settings,), *_ = client_arguments(slot.address, options)
+    call = Call(
+        _connection(settings).route, Form(), DUPLEX, builtin.FILL, inputs, {"timeout": timeout}
+    )
     return call, functools.partial(feed, call, [call.encode_item(tensor)])
 
 

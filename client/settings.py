@@ -1,6 +1,7 @@
 """What a client was told to connect to. Enough to connect again, in any process."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -8,6 +9,8 @@ from ..transport.address import Address
 from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
 from ..transport.security import TLS, bearer
+
+Addresses = str | Iterable[str]
 
 
 class ConnectOptions(TypedDict, total=False):

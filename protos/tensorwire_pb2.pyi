@@ -279,20 +279,22 @@ class ConnectResponse(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., max_memory: _Optional[int] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., lanes: _Optional[_Iterable[_Union[LaneOffer, _Mapping]]] = ..., counts_fallbacks: bool = ...) -> None: ...
 
 class LaneOffer(_message.Message):
-    __slots__ = ("lane", "refusal", "socket_name", "socket_dir", "port", "tls")
+    __slots__ = ("lane", "refusal", "socket_name", "socket_dir", "port", "tls", "workers")
     LANE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SOCKET_NAME_FIELD_NUMBER: _ClassVar[int]
     SOCKET_DIR_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     lane: str
     refusal: str
     socket_name: str
     socket_dir: str
     port: int
     tls: bool
-    def __init__(self, lane: _Optional[str] = ..., refusal: _Optional[str] = ..., socket_name: _Optional[str] = ..., socket_dir: _Optional[str] = ..., port: _Optional[int] = ..., tls: bool = ...) -> None: ...
+    workers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lane: _Optional[str] = ..., refusal: _Optional[str] = ..., socket_name: _Optional[str] = ..., socket_dir: _Optional[str] = ..., port: _Optional[int] = ..., tls: bool = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("ticket", "nonce", "proof", "session")

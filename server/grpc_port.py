@@ -2,6 +2,7 @@
 
 import hmac
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,26 +12,32 @@ from grpc_reflection.v1alpha import reflection
 
 from ..transport import forks
 from ..transport.address import Address
+from ..transport.deadline import Deadline
 from ..transport.errors import UnavailableError
-from ..transport.links.grpc import OPTIONS
+from ..transport.links.grpc import OPTIONS, SERVICE
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
+from .service import going_away
 
 _OPTIONS = [
     *OPTIONS,
-    ("grpc.so_reuseport", 0),  # Or a second server would bind the same port in silence.
     ("grpc.http2.max_ping_strikes", 0),
 ]
+_CONNECT, _CHECK = f"/{SERVICE}/Connect", f"/{health.SERVICE_NAME}/Check"
 _FLUSH_SECONDS = 0.5
+_QUIET_SECONDS, _LONGEST_LINGER = 0.1, 1.0
 
 
 class GrpcPort:
     """Every RPC gets a thread at once, so health checks never queue behind handlers."""
 
-    def __init__(self, authorization: str | None) -> None:
+    def __init__(self, authorization: str | None, shared: bool = False) -> None:
         forks.grpc_started = True
         guards = [] if authorization is None else [_TokenGuard(authorization)]
-        self._server = grpc.server(WORKERS, interceptors=guards, options=_OPTIONS)  # type: ignore[arg-type]
+        # Off unless it is meant, or a second server would bind the same port in silence.
+        options = [*_OPTIONS, ("grpc.so_reuseport", int(shared))]
+        self._door = _Door()
+        self._server = grpc.server(WORKERS, [self._door], guards, options)  # type: ignore[arg-type]
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._listed = [health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -60,14 +67,42 @@ class GrpcPort:
         reflection.enable_server_reflection(self._listed, self._server)
         self._server.start()
 
-    def drain(self) -> None:
-        """Refuse new RPCs."""
+    def turn_away(self) -> None:
+        """Fail health checks and set-ups. Calls still get in, to be told that they never ran."""
         self._health.enter_graceful_shutdown()
+        self._door.closing = True
+
+    def drain(self, deadline: Deadline) -> None:
+        """Refuse new RPCs, once callers have had time to go elsewhere.
+
+        gRPC cancels one that crosses its goodbye, and the caller cannot tell that it never ran.
+        """
+        deadline = deadline.within(_LONGEST_LINGER)
+        while time.monotonic() < self._door.last_call + _QUIET_SECONDS and not deadline.is_over():
+            time.sleep(0.005)
         self._server.stop(threading.TIMEOUT_MAX)
 
     def stop(self) -> None:
         """Cancel what is left, such as health watches, once the last replies are out."""
         self._server.stop(_FLUSH_SECONDS).wait()
+
+
+class _Door(grpc.GenericRpcHandler):
+    """Sees every RPC before the services do."""
+
+    closing = False
+    last_call = -_QUIET_SECONDS
+
+    def service(self, details: Any) -> Any:
+        if details.method == _CONNECT:
+            return grpc.stream_stream_rpc_method_handler(_send_away) if self.closing else None
+        if details.method != _CHECK:
+            self.last_call = time.monotonic()
+        return None
+
+
+def _send_away(requests: object, context: Any) -> None:
+    context.abort(grpc.StatusCode.UNAVAILABLE, str(going_away()))
 
 
 class _TokenGuard(grpc.ServerInterceptor):

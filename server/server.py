@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from ..transport import forks
-from ..transport.address import DEFAULT
+from ..transport.address import DEFAULT, Address
 from ..transport.deadline import NEVER
 from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
 from ..transport.links.handshake import Issuer
 from .method import Method, MethodOptions
+from .seat import Seat
 from .service import Service
 from .settings import ServerOptions, Settings
 from .shm_front import ShmFront
@@ -40,6 +41,7 @@ class Server:
         self._slots = Slots(self._service)
         self._grpc: GrpcPort | None = None
         self._fronts: list[SocketFront] = []
+        self._seat: Seat | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._options: ServerOptions = {}
@@ -55,6 +57,13 @@ class Server:
         self._options, self._address = merged, settings.address
         self._service.budget.limit, self._service.info = settings.max_memory, settings.info
         self._store_methods.store = settings.store
+
+    def _take_seat(self, seat: Seat) -> None:
+        """Become one of several workers. Only before `start`, and after `configure`."""
+        settings = self._settings
+        self._seat, self._address = seat, Address(self._address.host, seat.port)
+        settings.data_address = seat.shift(settings.data_address)
+        settings.metrics_address = seat.shift(settings.metrics_address)
 
     @property
     def store(self) -> Store:
@@ -73,7 +82,8 @@ class Server:
         """Prepare a place for one tensor, of exactly `shape` or at most `max_shape`."""
         if self._grpc is None or self._stopped.is_set():
             raise InvalidArgumentError("the server must be running, so that a sender can reach it")
-        return self._slots.expect(self._address, shape, max_shape, dtype, Form(framework, device))
+        address = self._address if self._seat is None else self._seat.own_address(self._address)
+        return self._slots.expect(address, shape, max_shape, dtype, Form(framework, device))
 
     def _after_fork(self) -> None:
         """A running server stays with the parent. In a child, it counts as stopped."""
@@ -121,12 +131,15 @@ class Server:
         from .grpc_services import add_services
         from .metrics import Metrics
 
-        service = self._service
+        service, seat = self._service, self._seat
         fronts: list[SocketFront] = []
-        port = GrpcPort(self._settings.authorization)
-        add_services(port, service, lambda: [front.offer for front in fronts])
+        port = GrpcPort(self._settings.authorization, shared=seat is not None)
+        workers = [] if seat is None else [seat.offer()]
+        add_services(port, service, lambda: [front.offer for front in fronts] + workers)
         address = port.bind(self._address, self._settings.tls)
         try:
+            if seat is not None:
+                port.bind(seat.own_address(address), self._settings.tls)
             fronts.append(ShmFront(service, self._settings.socket_dir))
             fronts.append(
                 TcpFront(service, self._settings.data_address, self._settings.tls_context)
@@ -149,7 +162,7 @@ class Server:
     def serve(self, grace: float = 25.0) -> None:
         """Start, and serve until `stop`, Ctrl-C or SIGTERM. The last two drain for `grace`."""
         try:
-            with _sigterm_as_interrupt():
+            with sigterm_as_interrupt():
                 self.start().wait()
         except KeyboardInterrupt:
             pass
@@ -162,9 +175,10 @@ class Server:
         with self._lock:
             if self._grpc is not None and not self._stopped.is_set():
                 self._service.draining = True
-                self._grpc.drain()
+                self._grpc.turn_away()
                 for front in self._fronts:
                     front.drain()
+                self._grpc.drain(deadline)
                 while self._service.calls and deadline.remaining() != 0:
                     time.sleep(0.005)
                 for front in self._fronts:
@@ -185,7 +199,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
+def sigterm_as_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+import time
 from functools import partial
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from .service import Service, going_away
 
 _MAX_UNPROVEN = 256  # Past this many sockets in their handshake, the oldest is dropped.
 _BACKLOG = 4096
+_PARTING_SECONDS = 0.25
 _log = logging.getLogger("tensorwire")
 
 
@@ -86,9 +88,10 @@ class SocketFront(Chore):
         except (Error, OSError):
             sock.close()
             return
+        else:
+            self._links.add(link)
         finally:
             self._unproven.pop(sock, None)
-        self._links.add(link)
         try:
             while self._serve_one(link, peer):
                 pass
@@ -148,5 +151,9 @@ class SocketFront(Chore):
             listener.close()
 
     def stop(self) -> None:
+        # A link between two calls is about to say that the next never ran. Cut off, it could not.
+        parting = NEVER.within(0 if self.service.calls else _PARTING_SECONDS)
+        while (self._unproven or self._links) and not parting.is_over():
+            time.sleep(0.001)
         for link in list(self._links - self._idle):
             link.abort()
