@@ -21,6 +21,7 @@ from .transport.errors import (
 )
 
 _EXIT_SECONDS = 5.0
+_RESTARTED = {"max_restarts": -1, "max_task_retries": -1}
 
 
 class _Ports:
@@ -69,7 +70,7 @@ class Replicas(list[str]):
         super().__init__()
         self.actors: list[Any] = []
         self._group = group
-        self._ports = ray.remote(_Ports).options(num_cpus=0).remote()
+        self._ports = ray.remote(_Ports).options(num_cpus=0, **_RESTARTED).remote()
         _RUNNING[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -149,9 +150,8 @@ def serve(
                 num_gpus=num_gpus,
                 resources=dict(resources or {}),
                 runtime_env=runtime_env and dict(runtime_env),
-                max_restarts=-1,
-                max_task_retries=-1,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+                **_RESTARTED,
             )
             running.actors.append(actor.remote(app, index, replicas, options, running._ports))
         running.refresh(timeout)

@@ -23,7 +23,7 @@ from .settings import Settings
 
 # Level replicas take turns of this many seconds. One that has just answered is still polling, so
 # changing on every small call would double its cost.
-_TURN = 0.01
+_TURN = 0.05
 _LOOK_UP_EVERY = 2.0
 _STRAGGLERS = 0.1  # How long `connect` waits for the other replicas once one has answered.
 _RETRY_EVERY = 0.05

@@ -142,7 +142,7 @@ def test_a_death_costs_the_call_that_ran_there_and_no_other(lane):
 def test_a_replica_that_hangs_is_passed_over_until_it_answers(pair):
     def answers_in_a_row():
         with contextlib.suppress(tw.DeadlineExceededError):
-            return all(client.call("who", timeout=0.3) for _ in range(3000))
+            return all(client.call("who", timeout=0.3) for _ in range(5000))
 
     with tw.connect(addresses(pair)) as client:
         meets(client, [server.pid for server in pair])
