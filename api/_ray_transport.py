@@ -70,8 +70,11 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         self._objects[obj_id] = rdt_object
         is_open = self.tls is not None or self.insecure
         on_gpu = any(getattr(tensor, "is_cuda", False) for tensor in rdt_object)
+        # Ray pickles these several times, and pickle writes each distinct object only once.
+        kinds: dict[Any, Any] = {}
+        described = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
         return _Source(
-            [(tensor.shape, tensor.dtype) for tensor in rdt_object],
+            [kinds.setdefault(kind, kind) for kind in described],
             "cuda" if on_gpu else "cpu",
             self._listen(ray.util.get_node_ip_address() if is_open else "127.0.0.1"),
             self._token,

@@ -86,11 +86,12 @@ class BaseClient:
         return reasons | {lane.name: "", "cuda-ipc": lane.why_no_cuda_ipc(CURRENT.get())}
 
     def explain(self) -> str:
-        """A line for each lane: that it is in use, or why it is not."""
-        return "\n".join(
+        """A line for each lane, and each replica: that it is in use, or why it is not."""
+        lines = [
             f"{name}: not used: {reason}" if reason else f"{name}: in use"
             for name, reason in self.lanes().items()
-        )
+        ]
+        return "\n".join(lines + self._endpoint.explain())
 
     def __repr__(self) -> str:
         addresses = ", ".join(str(settings.address) for settings in self._arguments[0])

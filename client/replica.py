@@ -57,6 +57,15 @@ class Replica:
     def is_late(self, now: float) -> bool:
         return now - self._began > _LATE and self.pending() is not None
 
+    def __str__(self) -> str:
+        if (lane := self.usable()) is None:
+            state = f"not used: {self.failure or 'it is not connected'}"
+        elif self.is_late(monotonic()):
+            state = "passed over: it is slow to answer a health check"
+        else:
+            state = f"in use, on {lane.name}"
+        return f"replica {self.endpoint.settings.address}: {state}"
+
     def tend(self, now: float, changed: Callable[[], object], since: float) -> None:
         """Start what is due. A failure from before `since` is no reason to wait with connecting."""
         lane = self.usable()
@@ -86,12 +95,13 @@ class Replica:
             lane.retire()
             raise UnavailableError(f"{settings.address} is no longer a worker of the same server")
         # Where every lane but the last has failed, a proxy or a firewall hides the other ports.
-        if not self.group and len(lane.setup.reasons) < len(LANES) - 1:
+        hidden = len(lane.setup.reasons) >= len(LANES) - 1
+        if not self.group:
             host = settings.address.host
             self.workers = [
                 (dataclasses.replace(settings, address=Address(host, port)), group)
                 for port in group
-                if port != offer.port and 0 < port < 65536
+                if not hidden and port != offer.port and 0 < port < 65536
             ]
         self.lane, self.failure, self._pause = lane, None, _FIRST_PAUSE
         if self._dropped:

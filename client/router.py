@@ -82,6 +82,10 @@ class Router:
         self.lane(deadline)
         wait(self._jobs(), deadline.within(_STRAGGLERS).remaining())
 
+    def explain(self) -> list[str]:
+        """A line for each replica, if there are several."""
+        return list(map(str, self._replicas.values())) if self.has_spares else []
+
     def _jobs(self) -> list[Future[None]]:
         return [job for replica in self._replicas.values() if (job := replica.pending())]
 

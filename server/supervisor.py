@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from time import monotonic
 from ..transport.address import Address
 from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import Error, InvalidArgumentError, UnavailableError, UnsupportedError
-from .loading import check_count
+from .loading import App, check_count
 from .seat import Seat
 from .server import sigterm_as_interrupt
 from .settings import ServerOptions
@@ -29,7 +30,7 @@ _log = logging.getLogger("tensorwire")
 
 
 def serve_workers(
-    app: str,
+    app: App,
     address: str | None,
     workers: int,
     options: ServerOptions | None = None,
@@ -38,6 +39,7 @@ def serve_workers(
 ) -> None:
     """Serve "module:attribute" from `workers` processes, until Ctrl-C or SIGTERM.
 
+    `app` may also be an importable function that makes the server.
     `address` and `options` go to `Server.configure` in each. `on_ready` gets the address once
     all of them listen. A worker that dies after that is replaced.
     """
@@ -45,14 +47,19 @@ def serve_workers(
     NEVER.within(grace)
     if not hasattr(socket, "SO_REUSEPORT"):
         raise UnsupportedError("workers need SO_REUSEPORT, which this system lacks")
-    if not isinstance(app, str):
-        raise InvalidArgumentError(f"workers import their server: name it, not {app!r}")
     if (options or {}).get("store") is not None:
         raise InvalidArgumentError(
             "a store belongs to one server, so workers cannot be given one: "
             "run the store as a server of its own"
         )
-    supervisor = _Supervisor(Plan(app, address, workers, options or {}, grace))
+    plan = Plan(app, address, workers, options or {}, grace)
+    try:
+        pickle.dumps(plan)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InvalidArgumentError(
+            f"workers make their own servers: give 'module:attribute' and plain settings: {error}"
+        ) from None
+    supervisor = _Supervisor(plan)
     with contextlib.suppress(KeyboardInterrupt), sigterm_as_interrupt():
         try:
             supervisor.start()

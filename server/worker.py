@@ -14,14 +14,14 @@ from typing import NamedTuple
 from ..transport import errors, forks
 from ..transport.address import Address
 from ..transport.errors import Error
-from .loading import load_one_of
+from .loading import App, load_one_of
 from .seat import Seat
 from .server import Server
 from .settings import ServerOptions
 
 
 class Plan(NamedTuple):
-    app: str
+    app: App
     address: str | None
     workers: int
     options: ServerOptions
@@ -47,7 +47,8 @@ def main() -> None:
         server._take_seat(seat)
         server.start()
     except Error as error:
-        supervisor.send(errors.summary(error))
+        with contextlib.suppress(ConnectionError):
+            supervisor.send(errors.summary(error))
         sys.exit(1)
     threading.Thread(None, _follow, args=(supervisor, seat, server, plan), daemon=True).start()
     server.serve(plan.grace)

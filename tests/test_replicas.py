@@ -103,7 +103,8 @@ def test_one_that_answers_is_enough_and_none_is_an_error(pair):
         dead = [first.address, second.address]
     with tw.connect([*dead, pair[0].address]) as client:
         assert {who(client) for _ in range(20)} == {pair[0].pid}
-        assert dead[1] in repr(client)
+        assert f"replica {pair[0].address}: in use, on shm" in client.explain()
+        eventually(lambda: f"replica {dead[1]}: not used: cannot connect" in client.explain())
     with pytest.raises(tw.CancelledError, match="closed"):
         who(client)
     with pytest.raises(tw.UnavailableError, match=f"none of 2 replicas.*{dead[0]}.*{dead[1]}"):

@@ -119,6 +119,7 @@ def test_fixed_ports_are_consecutive_and_workers_end_with_a_killed_supervisor():
     [
         ("tests.apps.replica:with_store", 2, {}, "a store belongs to one server"),
         (APP, 2, {"store": tw.Store("1MiB")}, "a store belongs to one server"),
+        (tw.Server(), 1, {}, "workers make their own servers"),
         (APP, 0, {}, "workers must be a whole number"),
         ("tests.apps.replica", 1, {}, "write 'module:attribute'"),
         ("tests.apps.absent:make", 1, {}, "there is no module"),
