@@ -40,6 +40,11 @@ _LAST_ITEM = pb.Frame(item=pb.Item(last=True)).SerializeToString()
 Inputs = Mapping[str, Any] | None
 
 
+def _copy_of(part: Part) -> Part:
+    """A part with a `home` needs none: it is a loan, which its sender has given up."""
+    return Part(part.size, [(offset, array.copy()) for offset, array in part.pieces])
+
+
 class Options(TypedDict, total=False):
     timeout: float | None
     """Seconds for the whole call or stream."""
@@ -199,11 +204,8 @@ class Call:
         request = self.request
         if self._is_spare or request is None or request.nbytes > _LARGEST_SPARE:
             return
-        if all(type(part) is Part for part in request.parts):  # The others are on a GPU.
-            request.parts = [
-                Part(part.size, [(offset, array.copy()) for offset, array in part.pieces])
-                for part in request.parts
-            ]
+        if all(part.home or type(part) is Part for part in request.parts):  # Not on a GPU.
+            request.parts = [part if part.home else _copy_of(part) for part in request.parts]
             self._is_spare = True
 
     def _write_tail(self, tail: pb.Frame) -> bytes:

@@ -156,7 +156,8 @@ def test_a_replica_that_hangs_is_passed_over_until_it_answers(pair):
 
 
 @pytest.mark.parametrize("kind", ["submit", "stream"])
-def test_a_refused_request_goes_elsewhere_as_it_was_sent(lane, kind):
+@pytest.mark.parametrize("lent", [False, True])
+def test_a_refused_request_goes_elsewhere_as_it_was_sent(lane, kind, lent):
     """Whichever replica is asked first begins to stop just as the request arrives."""
     overwritten, refusals = threading.Event(), []
 
@@ -177,7 +178,9 @@ def test_a_refused_request_goes_elsewhere_as_it_was_sent(lane, kind):
             server._service.find = refusing(server._service.find)
         with tw.connect([first.address, second.address], lane=lane) as client:
             value = np.ones(100_000, np.uint8)
-            started = getattr(client, kind)(kind, {"value": value})
+            loan = client.loan(value.shape, value.dtype)
+            loan.array[:] = value
+            started = getattr(client, kind)(kind, {"value": loan if lent else value})
             value[:] = 9
             overwritten.set()
             assert (started.result(10) if kind == "submit" else next(started)) == 1
