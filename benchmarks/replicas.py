@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from time import perf_counter, sleep, thread_time
 from typing import Any
 
@@ -132,6 +133,7 @@ def ray() -> list[Row]:
         @ray.remote(num_cpus=0)
         class Actor:
             def load(self, weights: Weights) -> int:
+                import_module("torch")  # Waits for Ray, which imports it on another thread.
                 [self.value] = weights.values()
                 return checksum(self.value)
 
