@@ -8,19 +8,24 @@ from .transport.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
+    from . import aio as aio
     from . import ray as ray
     from ._names import *  # noqa: F403
+    from ._server_names import *  # noqa: F403
 else:
-    # The names load on first use, so that `tensorwire --help` imports neither grpc nor NumPy.
+    # Names load on first use: `tensorwire --help` needs no grpc or NumPy, and a client no server.
+    _GROUPS = "._names", "._server_names"
+
     def __getattr__(name: str) -> object:
-        if name == "ray":  # It imports Ray, so it is in no list of names.
-            return importlib.import_module(".ray", __name__)
-        if not name.startswith("_") or name == "__all__":
-            names = importlib.import_module("._names", __name__)
-            globals().update({key: getattr(names, key) for key in ("__all__", *names.__all__)})
-        if name not in globals():
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals()[name]
+        if name in ("aio", "ray"):
+            return importlib.import_module(f".{name}", __name__)
+        groups = (importlib.import_module(group, __name__) for group in _GROUPS)
+        if name == "__all__":  # Without "ray", which imports Ray.
+            return ["aio", *(key for group in groups for key in group.__all__)]
+        for group in () if name.startswith("_") else groups:
+            if name in group.__all__:
+                return globals().setdefault(name, getattr(group, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*__getattr__("__all__"), *globals()})

@@ -1,15 +1,8 @@
-"""The public names of the package."""
-
-import tensorwire.aio as aio
+"""The public names, but for those of the server."""
 
 from .client.client import Client, connect
 from .client.push import send
 from .client.streams import Duplex, Results
-from .server.context import Context
-from .server.server import Server
-from .server.slots import Slot
-from .server.store import Store
-from .server.stream import Stream
 from .transport.builtin import Change
 from .transport.device import Device
 from .transport.errors import (
@@ -34,7 +27,6 @@ __all__ = [
     "CancelledError",
     "Change",
     "Client",
-    "Context",
     "DeadlineExceededError",
     "Device",
     "Duplex",
@@ -46,15 +38,10 @@ __all__ = [
     "RemoteError",
     "ResourceExhaustedError",
     "Results",
-    "Server",
-    "Slot",
-    "Store",
-    "Stream",
     "Tensor",
     "UnauthenticatedError",
     "UnavailableError",
     "UnsupportedError",
-    "aio",
     "connect",
     "live_tensors",
     "memory_stats",

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("ray") is None:
-    raise ModuleNotFoundError("tensorwire.ray needs Ray: pip install 'tensorwire[ray]'", name="ray")
+    raise ModuleNotFoundError("tensorwire.ray needs Ray: install the extra ray", name="ray")
 
 from ._ray_replicas import Replicas, serve
 from ._ray_transport import register_transport

@@ -84,7 +84,7 @@ class Client(BaseClient):
 
     async def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._store_call, key, value, timeout)
+        call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
         return int(await (self._complete(call) if step is None else off_loop(call, step)))
 
     async def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:

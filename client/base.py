@@ -36,10 +36,14 @@ class BaseClient:
         return type(self), self._arguments
 
     def _new_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
-        return Call(self._endpoint, self._form, kind, method, inputs, options)
+        call = Call(self._endpoint, self._form, kind, method, inputs, options)
+        call.owner = self
+        return call
 
     def _store_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
-        return Call(self._store_route, self._form, kind, method, inputs, options)
+        call = Call(self._store_route, self._form, kind, method, inputs, options)
+        call.owner = self
+        return call
 
     def _connect(self, wait: float | None) -> None:
         deadline = CURRENT.get()

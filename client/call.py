@@ -67,6 +67,7 @@ class Call:
 
     link: Link | None = None
     ended = False
+    owner: object = None  # What would close the connection if it were dropped.
     outlives_inputs = False  # Like a stream, it will be told to `let_go`.
     _lane: Lane | None = None
     _span: tracing.Span | None = None
@@ -357,7 +358,7 @@ class Call:
             self._lane.give(link, reusable and not self._cancelled)
 
     def _finish(self, error: BaseException | None) -> None:
-        self.ended, self.request = True, None
+        self.ended, self.request, self.owner = True, None, None
         if self._span is not None:
             span, self._span = self._span, None
             lane = "" if self._lane is None else self._lane.name

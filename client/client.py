@@ -57,7 +57,7 @@ class Client(BaseClient):
 
     def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._store_call, key, value, timeout)
+        call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
         return int((step or call.complete)())
 
     def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:

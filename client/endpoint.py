@@ -35,6 +35,7 @@ _SETUP_SECONDS = 10.0
 
 class Endpoint:
     attempts = 3
+    has_spares = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

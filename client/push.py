@@ -22,15 +22,9 @@ from .settings import ConnectOptions, Settings
 from .store import feed
 
 
-class _Receiver(Endpoint):
-    """A slot is in one process, so its replicas and fellow workers are no use."""
-
-    has_spares = False
-
-
 class _Connection:
     def __init__(self, settings: Settings) -> None:
-        self.route = _Receiver(settings)
+        self.route = Endpoint(settings)  # A slot is in one process, so replicas are no use.
         weakref.finalize(self, STEWARD.soon, self.route.close).atexit = False
 
 
@@ -50,9 +44,9 @@ def _prepare(
     view = tensor.peek().view if isinstance(tensor, Loan) else view_of(tensor)
     inputs = {"secret": slot.secret, "shape": view.array.shape, "dtype": view.dtype.name}
     (settings,), *_ = client_arguments(slot.address, options)
-    call = Call(
-        _connection(settings).route, Form(), DUPLEX, builtin.FILL, inputs, {"timeout": timeout}
-    )
+    connection = _connection(settings)
+    call = Call(connection.route, Form(), DUPLEX, builtin.FILL, inputs, {"timeout": timeout})
+    call.owner = connection
     return call, functools.partial(feed, call, [call.encode_item(tensor)])
 
 

@@ -13,6 +13,7 @@ from ..transport.packed import pack
 from ..transport.targets import Targets
 from ..transport.upload import Upload
 from .call import DUPLEX, END, UNARY, Call, Inputs, Options
+from .lanes.lane import Lane
 
 NewCall = Callable[[pb.CallKind, str, Inputs, Options], Call]
 
@@ -49,11 +50,11 @@ def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
 
 
 def put(
-    new_call: NewCall, key: str, value: Any, timeout: float | None
+    new_call: NewCall, lane: Lane | None, key: str, value: Any, timeout: float | None
 ) -> tuple[Call, Callable[[], int] | None]:
     """The call, and the blocking step that completes it, unless that is just its `complete`."""
     try:
-        if packed := _pack(new_call.__self__._endpoint.ready_lane(), key, value):
+        if packed := _pack(lane, key, value):
             inputs, copy = packed
             call = new_call(UNARY, builtin.PUT_PACKED, {"key": key, **inputs}, {"timeout": timeout})
             return call, functools.partial(_copy_and_call, copy, call)
@@ -70,7 +71,9 @@ def put(
     return call, functools.partial(feed, call, upload.items())
 
 
-def _pack(lane: Any, key: str, value: Any) -> tuple[dict[str, Any], Callable[[], None]] | None:
+def _pack(
+    lane: Lane | None, key: str, value: Any
+) -> tuple[dict[str, Any], Callable[[], None]] | None:
     if lane is None or lane.session is None or not lane.session.same_user:
         return None
     try:

@@ -14,7 +14,8 @@ from ..transport.errors import (
     InvalidArgumentError,
     to_wire,
 )
-from ..transport.links.grpc import GrpcLink
+from ..transport.inference_wire import parse
+from ..transport.links.grpc import GrpcLink, check_frame
 from ..transport.message import Message
 from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
@@ -30,7 +31,7 @@ class GrpcFront:
             "Connect": grpc.unary_unary_rpc_method_handler(
                 self._connect, pb.ConnectRequest.FromString, pb.ConnectResponse.SerializeToString
             ),
-            "Call": grpc.unary_unary_rpc_method_handler(self._call, pb.Request.FromString),
+            "Call": grpc.unary_unary_rpc_method_handler(self._call),
             "Invoke": grpc.unary_stream_rpc_method_handler(self._invoke),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
@@ -54,7 +55,11 @@ class GrpcFront:
             counts_fallbacks=metrics is not None,
         )
 
-    def _call(self, request: pb.Request, context: Any) -> bytes:
+    def _call(self, data: bytes, context: Any) -> bytes:
+        try:
+            request = parse(pb.Request, data)
+        except Error as error:
+            context.abort(*status(error))
         request.kind = pb.CALL_KIND_UNSPECIFIED
         link = RpcLink(iter([pb.Frame(request=request).SerializeToString()]), context)
         call = _PlainDispatch(self._service, link, link.recv(NEVER), context.peer())
@@ -100,12 +105,14 @@ class RpcLink(GrpcLink):
 
     def _next_message(self, deadline: Deadline) -> bytes:
         try:
-            return next(self._requests)
+            data = next(self._requests)
         except StopIteration:
             raise CancelledError("the caller stopped sending before its last frame") from None
         except grpc.RpcError as error:
             error.__traceback__ = None  # grpcio keeps the error in a cycle, and with it our blocks.
             raise CancelledError("the caller has gone") from None
+        check_frame(len(data))
+        return data
 
     def hung_up(self) -> bool:
         return not self._context.is_active()

@@ -14,7 +14,8 @@ from ..transport import forks
 from ..transport.address import Address
 from ..transport.deadline import Deadline
 from ..transport.errors import UnavailableError
-from ..transport.links.grpc import OPTIONS, SERVICE
+from ..transport.inference_wire import MAX_MESSAGE
+from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
 from .service import going_away
@@ -31,11 +32,16 @@ _QUIET_SECONDS, _LONGEST_LINGER = 0.1, 1.0
 class GrpcPort:
     """Every RPC gets a thread at once, so health checks never queue behind handlers."""
 
-    def __init__(self, authorization: str | None, shared: bool = False) -> None:
+    def __init__(self, authorization: str | None, max_memory: int, shared: bool = False) -> None:
         forks.grpc_started = True
         guards = [] if authorization is None else [_TokenGuard(authorization)]
         # Off unless it is meant, or a second server would bind the same port in silence.
-        options = [*_OPTIONS, ("grpc.so_reuseport", int(shared))]
+        settings = dict(_OPTIONS) | {"grpc.so_reuseport": int(shared)}
+        # Triton's clients send all in one message. But the limit is one for all RPCs, so with a
+        # token it stays low: health takes messages from anybody.
+        if authorization is None:
+            settings["grpc.max_receive_message_length"] = min(MAX_FRAME + max_memory, MAX_MESSAGE)
+        options = list(settings.items())
         self._door = _Door()
         self._server = grpc.server(WORKERS, [self._door], guards, options)  # type: ignore[arg-type]
         self._health = health.HealthServicer()

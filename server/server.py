@@ -78,11 +78,17 @@ class Server:
         *,
         max_shape: Shape | None = None,
         framework: str | None = None,
+        host: str | None = None,
     ) -> Slot:
-        """Prepare a place for one tensor, of exactly `shape` or at most `max_shape`."""
+        """Prepare a place for one tensor, of exactly `shape` or at most `max_shape`.
+
+        `host` is the name that the sender reaches this server by, if its address does not say.
+        """
         if self._grpc is None or self._stopped.is_set():
             raise InvalidArgumentError("the server must be running, so that a sender can reach it")
         address = self._address if self._seat is None else self._seat.own_address(self._address)
+        if host is not None:
+            address = Address.parse(str(Address(host, address.port)))
         return self._slots.expect(address, shape, max_shape, dtype, Form(framework, device))
 
     def _after_fork(self) -> None:
@@ -133,7 +139,7 @@ class Server:
 
         service, seat = self._service, self._seat
         fronts: list[SocketFront] = []
-        port = GrpcPort(self._settings.authorization, shared=seat is not None)
+        port = GrpcPort(self._settings.authorization, service.budget.limit, shared=seat is not None)
         workers = [] if seat is None else [seat.offer()]
         add_services(port, service, lambda: [front.offer for front in fronts] + workers)
         address = port.bind(self._address, self._settings.tls)

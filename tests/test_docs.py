@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tensorwire as tw
 
 from .harness import ROOT, run_script
 
@@ -20,3 +21,8 @@ def test_the_samples_run_as_one_program(page):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in tw.__all__ if not re.search(rf"`(tw\.)?{name}\b", manual)] == []

@@ -83,6 +83,7 @@ def test_a_client_is_killed_while_the_handler_reads_its_input(lane):
 def test_a_stopped_server_costs_a_timeout_and_no_more(lane):
     with served(lane) as (server, client):
         os.kill(server.pid, signal.SIGSTOP)
+        os.waitpid(server.pid, os.WUNTRACED)
         for size in (1, 50 * MiB):
             with pytest.raises(tw.DeadlineExceededError):
                 echo(client, random_bytes(size), timeout=0.3)

@@ -104,7 +104,8 @@ def test_a_slot_needs_the_servers_token_and_ends_with_its_holder_or_its_server()
             tw.send(np.arange(2), dropped, token="t")
         tw.send(np.arange(2), slot.descriptor, token="t")
         assert torch.equal(slot.wait(0), torch.arange(2))
-        unfilled = server.expect(2, "int64")
+        unfilled = server.expect(2, "int64", host="pod.example")
+        assert b"pod.example:" in unfilled.descriptor
     with pytest.raises(tw.CancelledError):
         unfilled.wait()
     with pytest.raises(tw.InvalidArgumentError, match="not the descriptor"):

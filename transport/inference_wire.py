@@ -12,6 +12,7 @@ from google.protobuf.message import Message as Proto
 from ..protos import inference_pb2 as oip
 from .errors import InvalidArgumentError, ResourceExhaustedError
 from .limits import MAX_TENSORS, SMALL, GiB, format_size
+from .links.grpc import check_frame
 
 SERVICE = "inference.GRPCInferenceService"
 OUR_NAME = "tensorwire"  # In the metadata of our servers.
@@ -33,6 +34,7 @@ P = TypeVar("P", bound=Proto)
 
 
 def parse(kind: type[P], data: Buffer) -> P:
+    check_frame(len(data))
     try:
         return kind.FromString(bytes(data))
     except DecodeError:

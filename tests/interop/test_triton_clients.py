@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import zlib
 from contextlib import contextmanager
 
 import grpc
@@ -12,6 +13,7 @@ import pytest
 import tensorwire as tw
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
+from tensorwire.transport.links.grpc import SERVICE
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -344,3 +346,13 @@ def test_calls_errors_and_streams_leave_no_memory_behind():
 
         before = memory_after(5)
         assert memory_after(30) < before + 160 * MiB  # One message a round would be 240.
+
+
+def test_only_raw_contents_may_be_larger_than_a_frame(stock, channel):
+    value = random_bytes(80 * MiB)
+    assert stock.infer("checksum", tensors(value=value)).as_numpy("output") == zlib.crc32(value)
+    for rpc in ("inference.GRPCInferenceService/ModelInfer", f"{SERVICE}/Call"):
+        with pytest.raises(grpc.RpcError, match="over the limit of 67 MiB"):
+            channel.unary_unary(f"/{rpc}")(bytes(80 * MiB))
+    [frame] = channel.unary_stream(f"/{SERVICE}/Invoke")(bytes(80 * MiB))
+    assert b"over the limit of 67 MiB" in frame

@@ -5,17 +5,18 @@ from collections.abc import Generator
 
 from ...protos import tensorwire_pb2 as pb
 from ..deadline import NEVER, Deadline
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, ResourceExhaustedError
 from ..head import Head, parse_frame, read_head
-from ..limits import MAX_HEADER, SILENCE, MiB
+from ..limits import MAX_HEADER, SILENCE, MiB, format_size
 from ..message import CHUNK, Message
 from .link import Link
 
 SERVICE = pb.DESCRIPTOR.services_by_name["TensorwireService"].full_name
 ONE_FRAME = 3 * MiB  # A body up to this size is not cut into chunks.
+MAX_FRAME = MAX_HEADER + ONE_FRAME + 16
 
 OPTIONS: list[tuple[str, int | str]] = [
-    ("grpc.max_receive_message_length", MAX_HEADER + ONE_FRAME + 16),
+    ("grpc.max_receive_message_length", MAX_FRAME),
     ("grpc.http2.max_frame_size", 4 * MiB),
     ("grpc.http2.lookahead_bytes", 4 * MiB),
     ("grpc.keepalive_time_ms", 500 * SILENCE),
@@ -50,6 +51,14 @@ def _split(tag: int, data: memoryview) -> tuple[memoryview, memoryview]:
         if bits & 0x80808080 == _CONTINUED and end <= len(data):
             return data[_FIELD.size : end], data[end:]
     return _NOTHING, data
+
+
+def check_frame(size: int) -> None:
+    """Before parsing. A server lets larger messages in, for raw contents from Triton's clients."""
+    if size > MAX_FRAME:
+        raise ResourceExhaustedError(
+            f"a message of {format_size(size)} is over the limit of {format_size(MAX_FRAME)}"
+        )
 
 
 class GrpcLink(Link):
