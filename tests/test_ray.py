@@ -48,4 +48,4 @@ def test_ray_is_needed_only_by_its_own_module():
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert "pip install 'tensorwire[ray]'" in run_script(script)
+    assert "install the extra ray" in run_script(script)
