@@ -1,0 +1,175 @@
+"""Tensors from files. The first bytes tell the format, and nothing is ever unpickled."""
+
+import contextlib
+import json
+import math
+import re
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..transport.dtypes import Array
+from . import safetensors_format
+from .exits import Failure
+from .terminal import complain
+
+SUFFIXES = (".npy", ".npz", ".safetensors", ".index.json")
+PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin")
+_PICKLED = "can run code when it is loaded: save the tensors as .safetensors, .npz or .npy"
+_FOREIGN = {
+    b"\x80": f"it is a pickle, which {_PICKLED}",
+    b"version https://git-lfs": "it is a Git LFS pointer: run `git lfs pull` to fetch the file",
+    b"\x1f\x8b": "it is compressed with gzip: unpack it first",
+    b"<": "it is a web page, perhaps from a download that failed",
+}
+_DAMAGE = EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+
+
+@dataclass
+class Source:
+    tensors: Iterable[tuple[str, Array]]  # Mapped, or else read one at a time. Iterate once.
+    nbytes: int
+    named: bool = True  # A .npy file names nothing: its one tensor has the name of the file.
+
+    @classmethod
+    def of(cls, tensors: dict[str, Array], named: bool = True) -> "Source":
+        return cls(tensors.items(), sum(array.nbytes for array in tensors.values()), named)
+
+
+def read(path: Path) -> Source:
+    """A file, a sharded checkpoint's index, or the folder of a checkpoint."""
+    with _blaming(path):
+        if path.is_dir():
+            return read(_checkpoint_in(path))
+        with path.open("rb") as file:
+            if not file.seekable():
+                raise ValueError("it is a pipe: save it to a file first")
+            start = file.read(32)
+        if start.startswith(npy.MAGIC_PREFIX):
+            return _read_npy(path)
+        if start.startswith(b"PK") and start[2:4] in (b"\3\4", b"\5\6"):
+            return _read_npz(path)
+        if start[4:9] == b"\0\0\0\0{":
+            if re.search(r"-\d{5}-of-(?!00001)\d{5}\.", path.name):
+                complain(f"note: {path.name} is one shard: name its folder to read them all")
+            return Source.of(_read_safetensors(path))
+        if path.suffix.lower() == ".json":
+            return _read_shards(path)
+        causes = [cause for magic, cause in _FOREIGN.items() if start.startswith(magic)]
+        if len(start) < 9 and not causes:
+            raise ValueError("it is truncated" if start else "it is empty")
+        raise ValueError(causes[0] if causes else "it is not a .npy, .npz or .safetensors file")
+
+
+@contextlib.contextmanager
+def _blaming(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise Failure(f"cannot read {subject}: it is truncated or damaged ({error})") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise Failure(f"cannot read {subject}: {getattr(error, 'strerror', '') or error}") from None
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        found = [file for file in files if file.name.lower().endswith(suffix)]
+        if len(found) > 1:
+            raise ValueError(f"it has {len(found)} {suffix} files and no one index: name a file")
+        if found:
+            return found[0]
+    raise ValueError("it is a folder with no .safetensors file")
+
+
+def _check_npy(file: IO[bytes], size: int) -> int:
+    """The bytes of the array that follows, if it is whole and holds no pickle."""
+    try:
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    except ValueError as error:
+        raise EOFError(error) from None
+    if dtype.hasobject:
+        raise ValueError(f"it holds pickled objects, which {_PICKLED}")
+    if dtype.names:
+        raise ValueError("it holds records with fields: save each field as an array")
+    if dtype.kind == "V":
+        raise ValueError(
+            f"its dtype is {dtype.itemsize} raw bytes, which is how NumPy saves bfloat16 and "
+            "float8: save those as .safetensors"
+        )
+    needed, there = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if there < needed:
+        raise ValueError(f"it is truncated: it has {there:,} of its {needed:,} bytes of data")
+    if there > needed:
+        raise ValueError(f"{there - needed:,} bytes follow its array: save several arrays as .npz")
+    return needed
+
+
+def _read_npy(path: Path) -> Source:
+    with path.open("rb") as file:
+        _check_npy(file, path.stat().st_size)
+    return Source.of({path.stem: np.asarray(np.load(path, mmap_mode="r"))}, named=False)
+
+
+def _read_npz(path: Path) -> Source:
+    members: dict[str, zipfile.ZipInfo] = {}
+    nbytes = 0
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("data.pkl") for name in archive.namelist()):
+            raise ValueError(f"it is a pickle from torch.save, which {_PICKLED}")
+        for member in archive.infolist():
+            if member.is_dir() or member.filename.startswith("__MACOSX/"):
+                continue
+            name = member.filename.removesuffix(".npy")
+            with _blaming(f"{name!r} in {path}"), archive.open(member) as file:
+                if members.setdefault(name, member) is not member:
+                    raise ValueError("it is there twice")
+                nbytes += _check_npy(file, member.file_size)
+
+    def tensors() -> Iterator[tuple[str, Array]]:
+        with _blaming(path), zipfile.ZipFile(path) as archive:
+            for name, member in members.items():
+                with archive.open(member) as file:
+                    yield name, npy.read_array(file, allow_pickle=False)
+
+    return Source(tensors(), nbytes)
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    tensors, metadata = safetensors_format.load(path)
+    if extra := metadata.keys() - {"format"}:
+        complain(f"note: the metadata of {path.name} is left out ({', '.join(sorted(extra))})")
+    return tensors
+
+
+def _read_shards(index: Path) -> Source:
+    try:
+        shard_of = json.loads(index.read_bytes())["weight_map"]
+        files = {name: Path(name) for name in shard_of.values()}
+    except json.JSONDecodeError as error:
+        raise EOFError(error) from None
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError('it has no "weight_map" from tensors to files') from None
+    shards = {}
+    for name, file in files.items():
+        if file.is_absolute() or ".." in file.parts:
+            raise ValueError(f"its shard {name!r} is outside its folder")
+        if name.lower().endswith(PICKLE_SUFFIXES):
+            raise ValueError(f"its shard {name!r} is a pickle, which {_PICKLED}")
+        with _blaming(index.parent / file):
+            (index.parent / file).stat()  # For a plain message if it is missing.
+            shards[name] = _read_safetensors(index.parent / file)
+        if unlisted := shards[name].keys() - shard_of.keys():
+            raise ValueError(f"it does not list {min(unlisted)!r}, which is in {name}")
+    for name, shard in shard_of.items():
+        if name not in shards[shard]:
+            raise ValueError(f"it lists {name!r} in {shard}, which has no such tensor")
+    return Source.of({name: shards[shard][name] for name, shard in shard_of.items()})

@@ -1,0 +1,131 @@
+"""Output files, which appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..transport.dtypes import BY_NAME, Array
+from ..transport.limits import MiB
+from . import safetensors_format
+from .exits import Exit, Failure
+from .preview import leaves
+from .terminal import Advance, counted, progress, say, size
+
+_CHUNK = 16 * MiB
+
+
+class WholeFile:
+    """Making one checks that it can be written, so that no work is done in vain."""
+
+    def __init__(self, path: Path, suffixes: Sequence[str]) -> None:
+        self.path, self.suffix = path, path.suffix.lower()
+        self._target = target = Path(os.path.realpath(path))
+        if self.suffix not in suffixes:
+            raise self.refusal(f"its name must end in one of {', '.join(suffixes)}")
+        if not target.parent.is_dir():
+            raise self.refusal(f"there is no folder {target.parent}")
+        if target.exists() and not target.is_file():
+            raise self.refusal("it is a folder or a device")
+        if not all(os.access(p, os.W_OK) for p in (target.parent, target) if p.exists()):
+            raise self.refusal("it or its folder is read-only")
+
+    def refusal(self, cause: object, code: Exit = Exit.BAD_INPUT) -> Failure:
+        return Failure(f"cannot write {self.path}: {cause}", code)
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[IO[bytes]]:
+        """It takes the file's name if the block ends well."""
+        draft = self._target.with_name(f".tensorwire-{secrets.token_hex(8)}.part")
+        try:
+            with draft.open("xb") as file:
+                if self._target.exists():
+                    shutil.copymode(self._target, draft)
+                yield file
+            draft.replace(self._target)
+        except OSError as error:
+            raise self.refusal(error.strerror or error, Exit.FAILED) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+class TensorFile(WholeFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, (".npy", ".npz", ".safetensors"))
+
+    def save(self, value: Any) -> None:
+        tensors: dict[str, Array] = {}
+        for name, leaf in leaves(value):
+            if name in tensors:
+                raise self.refusal(f"two parts of the value are both named {name!r}")
+            tensors[name] = self._array(name, leaf)
+            self._check(name, tensors[name])
+        if self.suffix == ".npy" and len(tensors) != 1:
+            raise self.refusal(
+                f"it can hold one tensor, and there are {len(tensors)}: use .npz or --select"
+            )
+        total = sum(array.nbytes for array in tensors.values())
+        with self.draft() as file, progress("writing", total) as advance:
+            if self.suffix == ".safetensors":
+                header, arrays = safetensors_format.lay_out(tensors)
+                file.write(header)
+                for array in arrays:
+                    _write_bytes(file, array, advance)
+            elif self.suffix == ".npz":
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in tensors.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            _write_npy(member, array, advance)
+            else:
+                _write_npy(file, next(iter(tensors.values())), advance)
+        say(f"wrote {self.path}: {counted(len(tensors), 'tensor')}, {size(total)}")
+
+    def _array(self, name: str, leaf: Any) -> Array:
+        """Numbers and text become arrays, if those read back the same."""
+        if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            return leaf
+        plain = np.array(leaf, object)
+        array = np.array(plain.tolist()).reshape(plain.shape)
+        floats = all(type(item) is float for item in plain.flat)  # NaN is unequal to itself.
+        if array.dtype == object or not (floats or repr(array.tolist()) == repr(plain.tolist())):
+            raise self.refusal(
+                f"no array holds {name!r} exactly ({leaf!r:.40}): leave it out with --select"
+            )
+        return array
+
+    def _check(self, name: str, array: Array) -> None:
+        dtype = "text or bytes" if array.dtype.kind in "SU" else array.dtype.name
+        in_numpy = dtype not in BY_NAME or not BY_NAME[dtype].extended
+        in_safetensors = safetensors_format.holds(array)
+        if not (in_safetensors if self.suffix == ".safetensors" else in_numpy):
+            other = ": use .npz" if in_numpy else ": use .safetensors" if in_safetensors else ""
+            raise self.refusal(f"{name!r} is {dtype}, which {self.suffix} cannot hold{other}")
+        if self.suffix == ".safetensors" and name == safetensors_format.METADATA:
+            raise self.refusal(f"the format keeps the name {name!r} for itself: use .npz")
+        if self.suffix == ".npz" and _escapes(name):
+            raise self.refusal(f"the name {name!r} is unsafe in a zip archive: use .safetensors")
+
+
+def _escapes(name: str) -> bool:
+    """Whether unzipping could leave its folder on any system, or zipfile would change the name."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts or not name.isprintable() or len(name) > 4096
+
+
+def _write_npy(file: IO[bytes], array: Array, advance: Advance) -> None:
+    header = npy.header_data_from_array_1_0(array) | {"fortran_order": False}
+    npy.write_array_header_1_0(file, header)
+    _write_bytes(file, array, advance)
+
+
+def _write_bytes(file: IO[bytes], array: Array, advance: Advance) -> None:
+    data = np.ravel(array).view(np.uint8).data
+    for start in range(0, len(data), _CHUNK):
+        advance(file.write(data[start : start + _CHUNK]))

@@ -1,0 +1,225 @@
+"""Files as people really have them are read exactly, or refused with the cause."""
+
+import gzip
+import json
+import pickle
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from tensorwire.cli.exits import Failure
+from tensorwire.cli.inputs import parse_inputs
+from tensorwire.cli.reading import read
+from tensorwire.cli.writing import TensorFile
+from tensorwire.transport.dtypes import TABLE
+
+X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+MIXED = {"é b/c": X, "flag": np.array([True]), "none": np.zeros((0, 2)), "one": np.array(7)}
+
+
+def tensors(path):
+    return dict(read(path).tensors)
+
+
+def assert_equal(got, expected):
+    assert got.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_array_equal(got[name], array, strict=True)
+
+
+def save_shards(folder, **weight_map):
+    names = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    for name, shard in zip(names, ({"a": X}, {"b": X + 1}), strict=True):
+        safetensors.numpy.save_file(shard, folder / name)
+    index = folder / "model.safetensors.index.json"
+    weight_map = {"b": names[1], "a": names[0]} | weight_map
+    index.write_text(json.dumps({"weight_map": weight_map}), "utf-8-sig")
+    return index
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda file: np.savez(file, **MIXED),
+        lambda file: np.savez_compressed(file, **MIXED),
+        lambda file: file.write(safetensors.numpy.save(MIXED)),
+    ],
+)
+def test_the_content_tells_the_format(tmp_path, save):
+    with open(path := tmp_path / "mes données.NPY", "wb") as file:
+        save(file)
+    assert_equal(tensors(path), MIXED)
+    assert read(path).nbytes == sum(array.nbytes for array in MIXED.values())
+
+
+@pytest.mark.parametrize("array", [*MIXED.values(), np.array(["é", "bc"]), X.T, X.astype(">i2")])
+def test_npy_is_read_and_written(tmp_path, array):
+    np.save(tmp_path / "x.npy", array)
+    assert_equal(tensors(tmp_path / "x.npy"), {"x": array})
+    TensorFile(tmp_path / "y.npy").save(array)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), array, strict=True)
+
+
+def test_shards_are_read_through_their_index_or_folder(tmp_path, capsys):
+    for path in (save_shards(tmp_path), tmp_path):
+        assert_equal(tensors(path), {"a": X, "b": X + 1})
+    assert not capsys.readouterr().err
+    read(tmp_path / "model-00001-of-00002.safetensors")
+    assert "is one shard" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "cause"),
+    [
+        ({"c": "gone.safetensors"}, "gone.safetensors: No such file"),
+        ({"c": "../other.safetensors"}, "outside its folder"),
+        ({"c": "pytorch_model.bin"}, "is a pickle"),
+        ({"c": "model-00001-of-00002.safetensors"}, "lists 'c' in .* no such tensor"),
+        ({"c": 5}, "weight_map"),
+    ],
+)
+def test_an_index_that_does_not_fit_is_refused(tmp_path, weight_map, cause):
+    with pytest.raises(Failure, match=cause):
+        read(save_shards(tmp_path, **weight_map))
+
+
+def test_metadata_is_not_dropped_in_silence(tmp_path, capsys):
+    safetensors.numpy.save_file({"x": X}, tmp_path / "x", {"format": "pt", "rank": "8"})
+    read(tmp_path / "x")
+    assert "is left out (rank)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda file: pickle.dump(X, file), "is a pickle"),
+        (lambda file: torch.save({"x": torch.ones(2)}, file), "pickle from torch.save"),
+        (lambda file: np.save(file, {"x": X}), "pickled objects"),
+        (lambda file: np.savez(file, x=X, y=np.array(None)), "'y' in .* pickled objects"),
+        (lambda file: np.save(file, X.astype(ml_dtypes.bfloat16)), "bfloat16"),
+        (lambda file: np.save(file, np.zeros(2, "i4,f4")), "records"),
+        (lambda file: [np.save(file, X), np.save(file, X)], "several arrays"),
+        (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda file: file.write(gzip.compress(b"x")), "gzip"),
+        (lambda file: file.write(b"1,2,3\n4,5,6\n"), "not a .npy"),
+        (lambda file: None, "empty"),
+    ],
+)
+def test_other_files_are_refused_with_the_cause(tmp_path, save, cause):
+    with open(path := tmp_path / "x.npy", "wb") as file:
+        save(file)
+    with pytest.raises(Failure, match=f"cannot read .*{cause}"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors"])
+def test_a_file_cut_anywhere_is_called_truncated(tmp_path_factory, name):
+    TensorFile(path := tmp_path_factory.mktemp("cut") / name).save({"x": X})
+    whole = path.read_bytes()
+    for length in range(1, len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(Failure, match="it is truncated"):
+            tensors(path)
+
+
+def test_a_changed_byte_in_an_npz_is_noticed(tmp_path):
+    np.savez(path := tmp_path / "x.npz", x=np.zeros(100_000, np.uint8))
+    data = bytearray(path.read_bytes())
+    data[90_000] = 1
+    path.write_bytes(data)
+    with pytest.raises(Failure, match="damaged"):
+        tensors(path)
+
+
+def test_safetensors_agree_with_pytorchs_in_every_dtype(tmp_path):
+    theirs = {
+        dtype.name: torch.arange(48, dtype=torch.uint8)
+        .remainder(2)
+        .view(getattr(torch, dtype.name))
+        for dtype in TABLE
+        if hasattr(torch, dtype.name) and dtype.name != "complex128"
+    }
+    safetensors.torch.save_file(theirs, tmp_path / "theirs.safetensors")
+    ours = tensors(tmp_path / "theirs.safetensors")
+    assert {name: array.dtype.name for name, array in ours.items()} == {n: n for n in theirs}
+    TensorFile(tmp_path / "ours.safetensors").save({"odd": np.ones(3, np.uint8)} | ours)
+    back = safetensors.torch.load_file(tmp_path / "ours.safetensors")
+    for name, tensor in theirs.items():
+        assert back[name].dtype == tensor.dtype
+        assert torch.equal(back[name].view(torch.uint8), tensor.view(torch.uint8))
+    again = tensors(tmp_path / "ours.safetensors")
+    assert list(again) == ["odd", *ours]
+    assert all(array.flags.aligned for array in again.values())
+
+
+def test_nested_and_plain_values_are_saved_under_dotted_names(tmp_path):
+    words = np.array(["é", "bc"], object)
+    value = {"file": X, "a": {"ids": [1, 2], 3: [X, 0.5]}, "words": words, "nan": float("nan")}
+    TensorFile(tmp_path / "x.NPZ").save(value)
+    expected = {"file": X, "a.ids": [1, 2], "a.3.0": X, "a.3.1": 0.5, "nan": np.nan}
+    with np.load(tmp_path / "x.NPZ") as saved:
+        assert_equal(dict(saved), expected | {"words": np.array(["é", "bc"])})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("x.npz", {"w": X.astype(ml_dtypes.bfloat16)}, "'w' is bfloat16.*use .safetensors"),
+        ("x.npy", X.astype(ml_dtypes.float8_e5m2), "float8_e5m2"),
+        ("x.safetensors", {"w": X.astype(np.complex128)}, "complex128.*use .npz"),
+        ("x.safetensors", {"w": "words"}, "text"),
+        ("x.safetensors", {"__metadata__": X}, "keeps the name"),
+        ("x.npy", {"a": X, "b": X}, "one tensor, and there are 2"),
+        ("x.npz", {"a": None}, "exactly"),
+        ("x.npz", {"a": b"ends in\0"}, "exactly"),
+        ("x.npz", {"a": [-1, 2**63]}, "exactly"),
+        ("x.npz", {"a.b": X, "a": {"b": X}}, "both named"),
+        *(("x.npz", {name: X}, "unsafe") for name in ("../up", "/etc/x", "a\\..\\..\\b", "a\0b")),
+    ],
+)
+def test_what_a_format_cannot_hold_leaves_the_old_file(tmp_path, name, value, cause):
+    (path := tmp_path / name).write_text("old")
+    with pytest.raises(Failure, match=cause):
+        TensorFile(path).save(value)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    def interrupted():
+        with TensorFile(path).draft() as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    (path := tmp_path / "x.npz").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_replacing_a_file_keeps_its_links_and_mode(tmp_path):
+    (real := tmp_path / "real.npz").touch(0o600)
+    (link := tmp_path / "link.npz").symlink_to(real)
+    TensorFile(link).save({"x": X})
+    assert link.is_symlink()
+    assert zipfile.is_zipfile(real)
+    assert real.stat().st_mode & 0o777 == 0o600
+
+
+def test_inputs_are_files_json_or_text(tmp_path):
+    np.savez(batch := tmp_path / "lr=1.npz", x=X)
+    typed = ["k=5", "t=0.5", "on=True", "ids=[1, 2]", "zip=007", 'n="5"', "p=a=b c", "e="]
+    inputs = parse_inputs([*typed, str(batch), f"nested={batch}"])
+    assert_equal({"x": inputs.pop("x")}, inputs.pop("nested"))
+    values = 5, 0.5, True, [1, 2], "007", "5", "a=b c", ""
+    assert repr(tuple(inputs.values())) == repr(values)
+    for arguments, cause in (
+        (["k=1", "k=2"], "twice"),
+        (["5"], "needs the name"),
+        (["x=typo.npy"], "typo.npy: No such file"),
+    ):
+        with pytest.raises(Failure, match=cause):
+            parse_inputs(arguments)
