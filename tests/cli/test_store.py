@@ -1,0 +1,46 @@
+"""`serve`, and `put`, `get`, `ls` and `rm` against it."""
+
+import json
+import signal
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+import tensorwire as tw
+
+from .shell import Serving, fails, on_terminal, succeeds
+
+
+def test_a_file_goes_through_a_store_unchanged(tmp_path):
+    weights = {"w": np.arange(70_000).astype(ml_dtypes.bfloat16), "../b": np.ones((2, 3), "f4")}
+    safetensors.numpy.save_file(weights, file := tmp_path / "mon modèle.SAFETENSORS")
+    with Serving("--address", ":0") as server:
+        at, out = server.address, tmp_path / "out.safetensors"
+        assert "version 1: 2 tensors" in succeeds("put", at, "policy", file)
+        assert "sending" in on_terminal("put", at, "policy", file)
+        assert json.loads(succeeds("ls", at, "--json"))["policy"]["version"] == 2
+        assert "bfloat16  [70000]" in succeeds("ls", at, "policy")
+        succeeds("get", at, "policy", "-o", out)
+        succeeds("rm", at, "policy")
+        fails(7, "get", at, "policy")
+    back = safetensors.numpy.load_file(out)
+    assert back.keys() == weights.keys()
+    for name, array in weights.items():
+        np.testing.assert_array_equal(back[name], array, strict=True)
+
+
+def test_flags_change_only_their_own_settings_and_sigterm_ends_well(tmp_path):
+    (token := tmp_path / "token").write_text("secret\r\n", "utf-8-sig")
+    with Serving("tests.apps.cli:server", "--token-file", token, "--no-data-port") as server:
+        fails(4, "describe", server.address)
+        with tw.connect(server.address, token="secret") as client:
+            assert client.describe()["limits"]["max_memory"] == 3 << 30
+        server.popen.send_signal(signal.SIGTERM)
+        assert server.popen.wait(30) == 0
+
+
+def test_serve_names_what_is_wrong(tmp_path):
+    (app := tmp_path / "broken.py").write_text("\n1 / 0\n")
+    assert f"division by zero ({app}, line 2)" in fails(1, "serve", app)
+    assert "it has: server" in fails(2, "serve", "tests.apps.cli:other")
+    assert "is empty" in fails(2, "serve", "--address", ":0", env={"TENSORWIRE_TOKEN": ""})
