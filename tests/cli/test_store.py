@@ -18,6 +18,8 @@ def test_a_file_goes_through_a_store_unchanged(tmp_path):
         at, out = server.address, tmp_path / "out.safetensors"
         assert "version 1: 2 tensors" in succeeds("put", at, "policy", file)
         assert "sending" in on_terminal("put", at, "policy", file)
+        np.savez(empty := tmp_path / "empty.npz")
+        assert "holds no tensors" in fails(2, "put", at, "policy", empty)
         assert json.loads(succeeds("ls", at, "--json"))["policy"]["version"] == 2
         assert "bfloat16  [70000]" in succeeds("ls", at, "policy")
         succeeds("get", at, "policy", "-o", out)
