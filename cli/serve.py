@@ -1,6 +1,5 @@
 """`tensorwire serve`: a user's server, or a store."""
 
-import importlib
 import os
 import sys
 import traceback
@@ -37,6 +36,9 @@ def serve(
     data_port: Annotated[int | None, option("PORT", "The port of the tcp lane.")] = None,
     no_data_port: Annotated[bool, flag("--no-data-port", "Offer no tcp lane.")] = False,
     metrics_port: Annotated[int | None, option("PORT", "Serve Prometheus metrics.")] = None,
+    workers: Annotated[
+        int, option("N", "Processes behind the address, for handlers that hold the GIL.", min=1)
+    ] = 1,
     grace: Annotated[
         float, option("SECONDS", "For calls to end after SIGTERM. The default is 25.", min=0)
     ] = 25.0,
@@ -70,7 +72,11 @@ def serve(
         settings["data_port"] = None
     if target is None or store is not None or keep is not None:
         settings["store"] = tw.Store(store, keep=keep or 1)
-    server = tw.Server() if target is None else _load(target)
+    app = None if target is None else _locate(target)
+    if workers > 1:
+        _supervise(app, target, workers, settings, grace)
+        return
+    server = tw.Server() if app is None else _load(app)
     server.configure(**settings)
     unwind_on_sigterm()
     with server:
@@ -80,25 +86,44 @@ def serve(
         server.serve(grace)
 
 
-def _load(target: str) -> "tw.Server":
-    module_name, _, name = (part.strip() for part in target.partition(":"))
-    folder, name = os.getcwd(), name or "server"
-    if module_name.endswith(".py"):
-        file = Path(module_name).absolute()
+def _supervise(
+    app: str | None, target: str | None, workers: int, settings: Any, grace: float
+) -> None:
+    from ..server.supervisor import serve_workers
+
+    if app is None:
+        raise Failure("a store belongs to one server: --workers needs a MODULE:NAME")
+
+    def ready(address: str) -> None:
+        say(f"serving {target} with {workers} workers on {address}")
+
+    serve_workers(app, settings.pop("address", None), workers, settings, ready, grace)
+
+
+def _locate(target: str) -> str:
+    """The "module:attribute" that a target stands for. Its folder goes on the import path."""
+    module, _, name = (part.strip() for part in target.partition(":"))
+    folder = os.getcwd()
+    if module.endswith(".py"):
+        file = Path(module).absolute()
         if not file.is_file():
-            raise Failure(f"there is no file {module_name}")
-        folder, module_name = str(file.parent), file.stem
+            raise Failure(f"there is no file {module}")
+        folder, module = str(file.parent), file.stem
     sys.path.insert(0, folder)
+    return f"{module}:{name or 'server'}"
+
+
+def _load(app: str) -> "tw.Server":
+    from ..server.loading import load
+
     try:
-        module = importlib.import_module(module_name)
+        return load(app)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if frame.name == "<module>"]
-        place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-        message = f"cannot import {module_name}: {type(error).__name__}: {error}{place}"
-        raise Failure(message, Exit.FAILED if theirs else Exit.BAD_INPUT) from None
-    servers = {key: value for key, value in vars(module).items() if isinstance(value, tw.Server)}
-    if name not in servers:
-        found = ", ".join(servers) or "none"
-        raise Failure(f"{module_name} has no tensorwire.Server named {name!r} (it has: {found})")
-    return servers[name]
+        if isinstance(error, tw.Error) and not theirs:
+            raise Failure(str(error)) from None
+        last = (theirs or frames)[-1]
+        place = f"{last.filename}, line {last.lineno}"
+        message = f"cannot load {app}: {type(error).__name__}: {error} ({place})"
+        raise Failure(message, Exit.FAILED) from None

@@ -16,7 +16,7 @@ def load(app: App) -> Server:
     found: object = app
     if isinstance(app, str):
         module, _, attribute = app.partition(":")
-        if not all(name.isidentifier() for name in (*module.split("."), *attribute.split("."))):
+        if not (all(module.split(".")) and all(map(str.isidentifier, attribute.split(".")))):
             raise InvalidArgumentError(f"{app!r} does not name a server: write 'module:attribute'")
         try:
             found = importlib.import_module(module)
@@ -27,7 +27,10 @@ def load(app: App) -> Server:
         try:
             found = functools.reduce(getattr, attribute.split("."), found)
         except AttributeError:
-            raise NotFoundError(f"the module {module} has no {attribute!r}") from None
+            servers = [name for name, item in vars(found).items() if isinstance(item, Server)]
+            raise NotFoundError(
+                f"the module {module} has no {attribute!r} (it has: {', '.join(servers) or 'none'})"
+            ) from None
     server = found() if callable(found) else found
     if not isinstance(server, Server):
         raise InvalidArgumentError(

@@ -2,11 +2,13 @@
 
 import json
 import signal
+import zlib
 
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
 import tensorwire as tw
+from tensorwire.cli import safetensors_format
 
 from .shell import Serving, fails, on_terminal, succeeds
 
@@ -39,6 +41,33 @@ def test_flags_change_only_their_own_settings_and_sigterm_ends_well(tmp_path):
             assert client.describe()["limits"]["max_memory"] == 3 << 30
         server.popen.send_signal(signal.SIGTERM)
         assert server.popen.wait(30) == 0
+
+
+def test_serve_runs_workers_from_a_file(tmp_path):
+    (app := tmp_path / "my-app.py").write_text(
+        "import os, time, tensorwire as tw\n"
+        "server = tw.Server()\n"
+        "server.method(lambda: time.sleep(0.05) or os.getpid(), name='pid')\n"
+    )
+    with Serving(app, "--address", ":0", "--workers", 2) as server:
+        with tw.connect(server.address) as client:
+            calls = [client.submit("pid") for _ in range(8)]
+            assert len({call.result() for call in calls} - {server.pid}) == 2
+        server.popen.terminate()
+        assert server.popen.wait(30) == 0
+    assert "a store belongs to one server" in fails(2, "serve", "--workers", 2)
+
+
+def test_a_file_over_2_gib_comes_back_the_same(tmp_path):
+    source, copy = tmp_path / "large.npy", tmp_path / "copy.safetensors"
+    array = np.lib.format.open_memmap(source, "w+", np.uint8, (2**31 + 5,))  # A sparse file.
+    array[:: 2**26] = np.arange(1, 34)
+    array.flush()
+    with Serving("--address", ":0") as server:
+        succeeds("put", server.address, "k", source)
+        succeeds("get", server.address, "k", "-o", copy)
+    assert zlib.crc32(safetensors_format.load(copy)[0]["large"]) == zlib.crc32(array)
+    copy.unlink()
 
 
 def test_serve_names_what_is_wrong(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import socket
 import sys
@@ -62,7 +63,7 @@ def test_the_client_finds_out_by_itself(client, address):
 def test_the_probe_lists_its_models(address):
     printed = run(Path(sys.executable).with_name("tensorwire"), "probe", address)
     assert "lane: grpc\n" in printed
-    assert "models: arithmetic, countdown\n" in printed
+    assert re.search(r"methods +arithmetic, countdown\n", printed)
 
 
 def test_describe_has_the_form_of_ours(client, server):
