@@ -1,7 +1,6 @@
 """The public names, but for those of the server."""
 
 from .client.client import Client, connect
-from .client.push import send
 from .client.streams import Duplex, Results
 from .transport.builtin import Change
 from .transport.device import Device
@@ -45,6 +44,5 @@ __all__ = [
     "connect",
     "live_tensors",
     "memory_stats",
-    "send",
     "track_tensors",
 ]

@@ -34,6 +34,7 @@ END: Final = object()
 UNARY, STREAM, DUPLEX = pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM, pb.CALL_KIND_DUPLEX
 
 _BUDGET = Budget(default_max_memory())
+_LOCAL = {"framework", "device", "into"}  # Options that the server need not hear of.
 _LARGEST_SPARE = 64 * MiB
 _LAST_ITEM = pb.Frame(item=pb.Item(last=True)).SerializeToString()
 
@@ -116,6 +117,8 @@ class Call:
         if (into := options.get("into")) is not None and not isinstance(into, Targets):
             into = Targets(into)
         self.form = self.form.but(options.get("framework"), options.get("device"), into)
+        if self.deadline is NEVER and options.keys() <= _LOCAL:
+            return
         self._tail = pb.Frame()
         try:
             if (request_id := options.get("request_id")) is not None:

@@ -73,6 +73,14 @@ class Grpcio:
 GRPCIO = Grpcio()
 
 
+def open_channel(settings: Settings, foreign: bool = False) -> Channel:
+    if GRPCIO.usable:
+        return DirectChannel(settings, foreign)
+    from .relay import RelayedChannel  # Only a forked child needs it.
+
+    return RelayedChannel(settings, foreign)
+
+
 class DirectChannel:
     def __init__(self, settings: Settings, foreign: bool = False) -> None:
         forks.grpc_started = True

@@ -18,16 +18,12 @@ from ..transport.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from ..transport.inference_wire import MAX_MESSAGE, OUR_NAME
 from ..transport.links.grpc import SERVICE
 from ..transport.version import PROTOCOL
 from ..transport.workers import WORKERS
-from .channel import Channel, ask
-from .inference_models import identify
+from .channel import Channel, ask, open_channel
 from .lanes import LANES
-from .lanes.inference import InferenceLane
 from .lanes.lane import Lane, Setup
-from .relay import open_channel
 from .settings import Settings
 
 _SETUP_SECONDS = 10.0
@@ -123,7 +119,11 @@ class Endpoint:
 
     def _choose(self, setup: Setup, deadline: Deadline) -> Lane:
         wanted = self.settings.lane
-        lanes = LANES | {InferenceLane.name: InferenceLane} if setup.foreign else LANES
+        lanes = LANES
+        if setup.foreign:
+            from .lanes.inference import InferenceLane
+
+            lanes = LANES | {InferenceLane.name: InferenceLane}
         fallbacks = []
         for name in LANES if wanted == "auto" else [wanted]:
             try:
@@ -152,6 +152,10 @@ def _connect(channel: Channel, deadline: Deadline, fallbacks: Iterable[pb.Fallba
 
 def _set_up_foreign(setup: Setup, deadline: Deadline) -> bool:
     """Make the offer for a server of the Open Inference Protocol. False if it is none."""
+    from ..transport.inference_wire import MAX_MESSAGE, OUR_NAME  # Few clients need these.
+    from .inference_models import identify
+    from .lanes.inference import InferenceLane
+
     setup.channel.close()
     setup.channel, setup.foreign = open_channel(setup.settings, foreign=True), True
     try:

@@ -13,7 +13,6 @@ import socket
 import subprocess
 import sys
 import threading
-import uuid
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
@@ -30,16 +29,11 @@ from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
-from .channel import GRPCIO, Channel, DirectChannel, Headers, Rpc
+from .channel import GRPCIO, DirectChannel, Headers, Rpc
 from .settings import Settings
 
 _FORM = Form()
 _BUDGET = Budget(sys.maxsize)  # gRPC has limited each message already.
-
-
-def open_channel(settings: Settings, foreign: bool = False) -> Channel:
-    """`foreign` is for a server that is not ours."""
-    return (DirectChannel if GRPCIO.usable else _RelayedChannel)(settings, foreign)
 
 
 class _Helper:
@@ -73,12 +67,12 @@ class _Helper:
 _HELPER = forks.in_child(_Helper(), _Helper.__init__)
 
 
-class _RelayedChannel:
+class RelayedChannel:
     def __init__(self, settings: Settings, foreign: bool) -> None:
         files = dataclasses.astuple(settings.tls) if settings.tls else ()
         tls = [file and os.fspath(file) for file in files]
         self._key = json.dumps(
-            [uuid.uuid4().hex, settings.address, settings.authorization, tls, foreign]
+            [os.urandom(16).hex(), settings.address, settings.authorization, tls, foreign]
         )
 
     def open(

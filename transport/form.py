@@ -72,6 +72,8 @@ class Form:
             return self
         if device is None and self.framework != "cupy":
             device = self.device
+        if into is None and device is None and framework in FRAMEWORKS:
+            return _plain_form(framework)
         return Form(framework or self.framework, device, into)
 
     def present(self, view: View, leaf: Named) -> Any:
@@ -79,6 +81,9 @@ class Form:
         if self.framework == "tensor" and leaf.path and isinstance(leaf.path[-1], str):
             tensor.name = leaf.path[-1]
         return tensor
+
+
+_plain_form = functools.cache(Form)
 
 
 def _by_device(view: View) -> Any:

@@ -13,12 +13,22 @@ _MAX_TOTAL = 2 * MiB
 
 
 class Memo(dict[K, V]):
-    """Bounded by count, and by the size of the serialized heads. It starts over when full."""
+    """Bounded by count, and by the size of the serialized heads. It starts over when full.
 
-    _total = 0
+    A key is kept only when it comes a second time. Keeping those that never repeat would push the
+    others out, and make each of them allocate memory that is cold.
+    """
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._seen: set[int] = set()
 
     def remember(self, key: K, value: V, size: int) -> V:
-        if size <= _MAX_ENTRY:
+        if (mark := hash(key)) not in self._seen:
+            if len(self._seen) >= _MAX_ENTRIES:
+                self._seen.clear()
+            self._seen.add(mark)
+        elif size <= _MAX_ENTRY:
             if len(self) >= _MAX_ENTRIES or self._total + size > _MAX_TOTAL:
                 self.clear()
                 self._total = 0
