@@ -322,7 +322,8 @@ class Call:
         """Returns whether to start again. If not, the call has ended."""
         lane = self._lane
         lost = isinstance(error, UnavailableError) and not (answered and may_have_run)
-        if lost and lane is not None and not self._cancelled:
+        # A link also breaks when either side gives its call up, which says nothing of the lane.
+        if lost and lane is not None and not (self._cancelled or self.deadline.is_over()):
             lane.retire()
         self._release(answered and self._kind != DUPLEX)
         given_up = self._cancelled or self._route.closed

@@ -1,6 +1,7 @@
 """RPCs that carry bytes, on grpcio. Its errors become ours here."""
 
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from ..transport.deadline import Deadline
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
 from ..transport.outbox import Outbox
+from ..transport.workers import WORKERS
 from .settings import Settings
 
 _OPTIONS = [
@@ -122,6 +124,7 @@ class _DirectRpc:
         self._foreign = foreign
         self._call = call
         self._outbox = outbox
+        self._reading = threading.Lock()
         if outbox is not None and not call.add_callback(outbox.close):
             outbox.close()
 
@@ -129,6 +132,30 @@ class _DirectRpc:
         return self._outbox is not None and self._outbox.put(data, deadline)
 
     def recv(self) -> bytes | None:
+        with self._reading:
+            try:
+                if (data := self._next()) is None:
+                    self._drain()
+                return data
+            except errors.Error:
+                self._drain()
+                raise
+
+    def _drain(self) -> None:
+        """Take the events that are left of an RPC that has ended.
+
+        Read on one thread, it has nobody else to take them. grpcio would keep the call for good,
+        and with it the channel and its connection. There is no public way to do this.
+        """
+        call = self._call
+        while self._outbox is None and call._state.due:
+            call._consume_next_event()
+
+    def _drain_when_unread(self) -> None:
+        with self._reading:
+            self._drain()
+
+    def _next(self) -> bytes | None:
         try:
             return next(self._call, None)
         except grpc.RpcError as failure:
@@ -150,4 +177,5 @@ class _DirectRpc:
         )
 
     def cancel(self) -> None:
-        self._call.cancel()
+        if self._call.cancel() and self._outbox is None:
+            WORKERS.start(self._drain_when_unread)

@@ -189,7 +189,10 @@ def _complete(call: Call, box: list[Future[Any]], done: Callable[[], object]) ->
     try:
         outcome, settle = call.complete(), Future.set_result
     except Exception as error:
-        outcome, settle = error.with_traceback(None), Future.set_exception
+        outcome, settle = (
+            errors.summary(error) if isinstance(error, Error) else error,
+            Future.set_exception,
+        )
     done()
     if box[0].set_running_or_notify_cancel():
         settle(box.pop(), outcome)

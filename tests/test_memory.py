@@ -227,3 +227,46 @@ def test_a_client_that_is_closed_or_dropped_leaves_nothing(server, lane, no_gc):
         use().close()
         use()
     eventually(lambda: all(now <= before for now, before in zip(held(), baseline, strict=True)))
+
+
+def test_abandoned_calls_and_failed_connections_leave_nothing(lane):
+    script = """
+        from tests.harness import descriptors, eventually, memory
+
+        def abandon(count):
+            for _ in range(count):
+                next(client.stream("numbers", {"pause": 0.001}))
+                client.submit("echo", {"value": 1}).cancel()
+            eventually(lambda: not client.stats()["calls"])
+            return memory(os.getpid())
+
+        for _ in range(30):
+            try:
+                tw.connect(sys.argv[1])
+            except tw.UnavailableError:
+                pass
+        print("failed")
+        input()
+        client = tw.connect(sys.argv[1], lane=sys.argv[2])
+        before = abandon(300)
+        print(abandon(600) - before < 8 << 20)
+        client.close()
+        time.sleep(2)  # A channel that lived on would have reconnected by now.
+        print(descriptors(os.getpid()) < 20)
+    """
+    with tw.Server(":0") as placeholder:
+        pass
+    with start_script(script, placeholder.address, lane) as caller:
+        assert caller.line() == "failed"
+        with ServerProcess(address=placeholder.address):
+            caller.tell()
+            assert [caller.line(), caller.line()] == ["True", "True"]
+
+
+def test_a_cancelled_async_handler_frees_its_inputs(lane):
+    with served(lane) as (_, client):
+        for _ in range(5):
+            with client.duplex("totals_async") as stream:
+                stream.send(random_bytes(MiB))
+                stream.recv()
+        eventually(lambda: not client.stats()["held"])

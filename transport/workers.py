@@ -4,11 +4,12 @@ import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from . import forks
-from .errors import ResourceExhaustedError
+from .errors import Error, ResourceExhaustedError, summary
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Workers(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        self.start(lambda: settle([future], lambda: fn(*args, **kwargs)))
+        self.start(partial(settle, [future], partial(fn, *args, **kwargs)))
         return future
 
     def _work(self, inbox: SimpleQueue[Callable[[], object]]) -> None:
@@ -64,7 +65,8 @@ def settle(future: list[Future[Any]], work: Callable[[], object]) -> None:
     try:
         result = work()
     except BaseException as error:
-        future.pop().set_exception(error)
+        # One of ours says all in its message. Its traceback would only keep blocks alive.
+        future.pop().set_exception(summary(error) if isinstance(error, Error) else error)
     else:
         future.pop().set_result(result)
 

@@ -67,15 +67,15 @@ class RpcLink(GrpcLink):
             rpc.cancel()
         return rpc
 
-    def _prefetch(self) -> Future[bytes | None] | None:
+    def _prefetch(self) -> None:
         with self._prefetching:
             if self._pending is None and self._rpc is not None:
                 self._pending = WORKERS.submit(self._rpc.recv)
-            return self._pending
 
     def wait(self, deadline: Deadline) -> None:
-        if (pending := self._prefetch()) is not None:
-            deadline.wait(pending)
+        self._prefetch()
+        if self._pending is not None:
+            deadline.wait(self._pending)  # In a local, it would be in a cycle with its error.
 
     def _next_message(self, deadline: Deadline) -> bytes:
         if (data := self._next_or_end(deadline)) is None:
