@@ -125,6 +125,7 @@ class _DirectRpc:
         self._call = call
         self._outbox = outbox
         self._reading = threading.Lock()
+        self._must_drain = outbox is None
         if outbox is not None and not call.add_callback(outbox.close):
             outbox.close()
 
@@ -140,6 +141,9 @@ class _DirectRpc:
             except errors.Error:
                 self._drain()
                 raise
+            except BaseException:
+                self._must_drain = False  # Interrupted, grpcio destroys the call's events itself.
+                raise
 
     def _drain(self) -> None:
         """Take the events that are left of an RPC that has ended.
@@ -147,8 +151,8 @@ class _DirectRpc:
         Read on one thread, it has nobody else to take them. grpcio would keep the call for good,
         and with it the channel and its connection. There is no public way to do this.
         """
-        call = self._call
-        while self._outbox is None and call._state.due:
+        call, wanted, self._must_drain = self._call, self._must_drain, False
+        while wanted and call._state.due:
             call._consume_next_event()
 
     def _drain_when_unread(self) -> None:
@@ -177,5 +181,5 @@ class _DirectRpc:
         )
 
     def cancel(self) -> None:
-        if self._call.cancel() and self._outbox is None:
+        if self._call.cancel() and self._must_drain:
             WORKERS.start(self._drain_when_unread)
