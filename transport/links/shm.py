@@ -43,11 +43,12 @@ class ShmLink(SocketLink):
     """
 
     lane = "shm"
+    session: Session
 
     def __init__(self, sock: socket.socket, session: Session) -> None:
         session.attach()
         super().__init__(sock)
-        self.session = self._session = session
+        self.session = session
         self._inbound = session.inbound
         self._outbound = session.outbound
         self._borrowed = session.borrowed
@@ -82,12 +83,12 @@ class ShmLink(SocketLink):
                     streamed.append(part)
             copy_all(copies, shared)
             if shipped:
-                message.shipment = Shipment(shipped, self._session.ipc.exports, self)
+                message.shipment = Shipment(shipped, self.session.ipc.exports, self)
                 message.shipment.stage()
         except BaseException:
             if message.shipment is not None:
                 message.shipment.finish()
-            self._session.give_back(blocks)
+            self.session.give_back(blocks)
             raise
         if message.more:
             message.inline += bytes(min(total // _BALLAST_RATIO, _MAX_BALLAST))
@@ -96,33 +97,33 @@ class ShmLink(SocketLink):
             message.body = Body(streamed)
 
     def _has_cuda_ipc(self, part: Any, deadline: Deadline) -> bool:
-        if refused := self._session.ipc.why_not(part.device, deadline):
+        if refused := self.session.ipc.why_not(part.device, deadline):
             FALLBACKS["cuda-ipc", "unproven"] += 1
         return not refused
 
     def _share(self, part: Part, shares: dict[Any, int]) -> int:
         if type(part) is GpuPart:
             wait_for(part.view.ready)  # The peer will not wait for our streams.
-        self._session.shares_in_place = True
-        return int(part.home.share(self._session, shares))
+        self.session.shares_in_place = True
+        return int(part.home.share(self.session, shares))
 
     def _try_stage(self, message: Message) -> bool:
         if not message.parts:
             return True
-        copied = sum(part.size for part in message.parts if not lent_by(part.home, self._session))
+        copied = sum(part.size for part in message.parts if not lent_by(part.home, self.session))
         ballast = message.more and message.nbytes > QUICK_COPY
         if copied > QUICK_COPY or ballast or GpuPart in map(type, message.parts):
             return False
         trial = message.copy()
         self.stage(trial, NEVER)
         if trial.body is not None:
-            self._session.give_back(trial.blocks)
+            self.session.give_back(trial.blocks)
             return False
         message.parts, message.blocks, message.inline = (), trial.blocks, trial.inline
         return True
 
     def is_light(self, head: Head, form: Form) -> bool:
-        copied = not self._session.same_user and head.nbytes > QUICK_COPY
+        copied = not self.session.same_user and head.nbytes > QUICK_COPY
         return not copied and SocketLink.is_light(self, head, form)
 
     def send(self, message: Message, deadline: Deadline) -> None:
@@ -139,7 +140,7 @@ class ShmLink(SocketLink):
             try:
                 self._send_header(message, deadline, notes)
             except Error:
-                self._session.give_back(message.blocks)
+                self.session.give_back(message.blocks)
                 inbound.restore(freed)
                 raise
             if message.body is not None:
@@ -158,7 +159,7 @@ class ShmLink(SocketLink):
             self._taken = 0
             self._inbound.flush()
         while (head := SocketLink.recv(self, deadline)).kind == "window":  # Of a refused frame.
-            self._session.ipc.imports.release(head.frame.window.block)
+            self.session.ipc.imports.release(head.frame.window.block)
         return head
 
     def _read_notes(self, head: Head, notes: bytes) -> None:
@@ -169,10 +170,10 @@ class ShmLink(SocketLink):
         self._blocks.extend(words[:count])
         self._owed -= sum(compress(head.sizes, words))
         if len(words) > count:
-            self._session.give_back(words[count:])
+            self.session.give_back(words[count:])
 
     def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
-        block, session = self._blocks[0], self._session
+        block, session = self._blocks[0], self.session
         self._learn_of(block)
         if block & BORROWED:
             read_only = not session.same_user or (placement is not None and placement.only_reads)
@@ -188,7 +189,7 @@ class ShmLink(SocketLink):
         return view.array if session.same_user else moved(view, view.device).array
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
-        block, same_user = self._blocks[0], self._session.same_user
+        block, same_user = self._blocks[0], self.session.same_user
         self._learn_of(block)
         shared = self._inbound.adopt(block, size, budget if same_user else None)
         self._blocks.popleft()
@@ -200,7 +201,7 @@ class ShmLink(SocketLink):
         return copy
 
     def _read_windows(self, targets: list[View], deadline: Deadline) -> None:
-        imports = self._session.ipc.imports
+        imports = self.session.ipc.imports
         landing = Landing(targets, imports)
         while landing.targets:
             head = SocketLink.recv(self, deadline)
@@ -222,18 +223,18 @@ class ShmLink(SocketLink):
     def _learn_of(self, block: int) -> None:
         """Its segment or slab was announced before the frame was sent."""
         if block & ON_GPU:
-            known = self._session.ipc.imports.has(block >> SEGMENT_SHIFT)
+            known = self.session.ipc.imports.has(block >> SEGMENT_SHIFT)
         else:
             known = (self._borrowed if block & BORROWED else self._inbound).knows(block)
         if not known:
-            self._session.read_notices()
+            self.session.read_notices()
 
     def discard(self) -> None:
         while self._blocks:
             if (block := self._blocks.popleft()) > BY_CUDA_IPC:
                 self._learn_of(block)
                 if block & ON_GPU:
-                    self._session.ipc.imports.release(block)
+                    self.session.ipc.imports.release(block)
                 else:
                     (self._borrowed if block & BORROWED else self._inbound).refuse(block)
 
@@ -248,4 +249,4 @@ class ShmLink(SocketLink):
             self.discard()
         finally:
             self.sock.close()
-            self._session.detach()
+            self.session.detach()
