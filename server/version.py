@@ -13,17 +13,17 @@ from ..transport import dtypes
 from ..transport.device import CPU
 from ..transport.errors import InvalidArgumentError
 from ..transport.gpu.copies import assign, moved
+from ..transport.gpu.exports import GPU_ALIGNMENT
 from ..transport.gpu.shared import SharedGpu
 from ..transport.limits import SMALL, MiB, check_tensor_count
 from ..transport.memory.copying import Copy, copy_all
-from ..transport.memory.vault import Tenancy, Vaults
+from ..transport.memory.vault import VAULT_FROM, Tenancy, Vaults
 from ..transport.packed import Packed
 from ..transport.resident import InGpu, InVault, Resident
 from ..transport.tensor import view_of
 from ..transport.tree import Path, map_tensors
 from ..transport.view import View, aligned_empty, count_elements, raw_bytes, split
 
-_VAULT_FROM = MiB  # A vault takes a descriptor, so smaller values stay on the heap.
 _GPU_CHUNK = 64 * MiB
 _PER_NODE = 64
 
@@ -102,10 +102,10 @@ class Builder:
             shared, offset = self._gpus.get(device, (None, 0))
             if shared is None or offset + size >= shared.size:
                 shared, offset = SharedGpu(device, max(size, min(self.nbytes, _GPU_CHUNK), 1)), 0
-            self._gpus[device] = shared, offset + size + -size % 256
+            self._gpus[device] = shared, offset + size + -size % GPU_ALIGNMENT
             array = np.ndarray(shape, dtype.numpy, shared.view().array, offset)
             return InGpu(View(array, dtype, first.device), shared, offset)
-        if size >= SMALL and self._vault_size >= _VAULT_FROM and sys.platform == "linux":
+        if size >= SMALL and self._vault_size >= VAULT_FROM and sys.platform == "linux":
             self._tenancy = tenancy = self._tenancy or self._vaults.open(
                 self._key, self._vault_size
             )

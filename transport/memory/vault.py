@@ -12,12 +12,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .. import forks, usage
+from ..limits import MiB
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
 from . import libc, memfd
 from .block import ABANDONED, BORROWED, FIRST_LENT, SEGMENT_SHIFT, Block, Home, whole_pages
 from .notices import Notices
 
+VAULT_FROM = MiB  # A vault takes a descriptor, so smaller values stay on the heap.
 _MAX_VAULTS = 1024
 _MAX_SPARES = 4
 
