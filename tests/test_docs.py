@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
 def test_the_samples_run_as_one_program(page):
+    pytest.importorskip("torch")
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
     assert samples
     assert run_script("\n".join([*samples, "print('ran')"])).endswith("ran")

@@ -1,9 +1,11 @@
 """The programs in examples/, on inputs that need no download."""
 
 from .harness import run_script
+from .optional import require
 
 
 def test_resnet_with_small_random_weights():
+    require("torch")
     script = """
         import torch
         from examples.resnet50 import run
@@ -47,4 +49,5 @@ def test_the_pipeline_makes_one_trace():
 
 
 def test_workers_load_the_trainers_weights():
+    require("torch")
     assert run_example("weights") == ["2 workers have version 5"]

@@ -2,15 +2,13 @@
 
 import itertools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorwire as tw
-import torch
 from tensorwire.transport import dtypes
 
 from .harness import ServerProcess, assert_same, echo, random_bytes, run_script
+from .optional import jax, jnp, require, torch
 
 MODULES = {"numpy": "numpy", "torch": "torch", "jax": "jaxlib", "tensor": "tensorwire"}
 
@@ -30,17 +28,20 @@ def supports(framework, dtype):
 def make(framework, array):
     if framework == "torch":
         return torch.tensor(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
-    return {"numpy": np.array, "jax": jnp.asarray, "tensor": tw.Tensor}[framework](array)
+    if framework == "jax":
+        return jnp.asarray(array)
+    return {"numpy": np.array, "tensor": tw.Tensor}[framework](array)
 
 
-def to_numpy(tensor):
-    if isinstance(tensor, torch.Tensor):
+def to_numpy(framework, tensor):
+    if framework == "torch":
         return tensor.view(torch.uint8).numpy().view(dtypes.numeric(tensor.dtype).numpy)
     return np.asarray(tensor)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(itertools.product(MODULES, repeat=2)))
 def test_every_dtype_crosses_every_pair(converter, lane, ours, theirs):
+    require(MODULES[ours]), require(MODULES[theirs])
     with tw.connect(converter.address, lane=lane, framework=ours) as client:
         for dtype, size in itertools.product(dtypes.TABLE, (32, 1 << 17)):
             if not (dtype.itemsize and supports(ours, dtype) and supports(theirs, dtype)):
@@ -49,12 +50,13 @@ def test_every_dtype_crosses_every_pair(converter, lane, ours, theirs):
             array = data.view(dtype.numpy).reshape(2, -1)
             seen, back = client.call(theirs, {"value": make(ours, array)})
             assert (seen, type(back).__module__.split(".")[0]) == (MODULES[theirs], MODULES[ours])
-            back = to_numpy(back)
+            back = to_numpy(ours, back)
             assert (back.dtype, back.shape) == (array.dtype, array.shape)
             assert back.tobytes() == array.tobytes()
 
 
 def test_a_reversed_view_arrives_as_torch(client):
+    require("torch")
     array = np.arange(24).reshape(1, 2, 4, 3).transpose(3, 1, 0, 2)[::-1]
     assert echo(client, array, framework="torch").tolist() == array.tolist()
 
@@ -80,6 +82,7 @@ def test_torch_tensors_arrive_as_the_values_that_they_show(client):
 
 
 def test_what_a_framework_cannot_hold_is_an_error_and_never_a_cast(client, converter, lane):
+    require("jax")
     big = {"id": np.array([2**40 + 3])}
     with pytest.raises(tw.UnsupportedError, match=r'result\["id"\]: cannot convert int64 .*x64'):
         echo(client, big, framework="jax")
@@ -89,6 +92,7 @@ def test_what_a_framework_cannot_hold_is_an_error_and_never_a_cast(client, conve
         assert not caught.value.may_have_run
     with jax.enable_x64():
         assert echo(client, big, framework="jax")["id"].item() == 2**40 + 3
+    require("torch")
     with pytest.raises(tw.UnsupportedError, match="cannot convert float8_e3m4 to torch"):
         echo(client, np.zeros(1, dtypes.numeric("float8_e3m4").numpy), framework="torch")
 
@@ -108,6 +112,8 @@ def test_tensors_without_dense_memory_are_refused(client):
 
 
 def test_any_dlpack_producer_can_be_sent(client):
+    require("torch")
+
     class Old:
         def __dlpack__(self, stream=None):
             return torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T.__dlpack__()
@@ -123,6 +129,7 @@ def test_any_dlpack_producer_can_be_sent(client):
 
 @pytest.mark.parametrize("framework", MODULES)
 def test_text_is_a_numpy_object_array_in_every_framework(client, framework):
+    require(MODULES[framework])
     text = np.array(["é", ""], object)
     assert_same(echo(client, text, framework=framework), text)
 

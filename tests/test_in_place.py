@@ -3,14 +3,13 @@
 import asyncio
 from unittest import mock
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorwire as tw
-import torch
 from tensorwire.transport.links.sockets import SocketLink
 
 from .harness import MiB, assert_same, echo, eventually, random_bytes, served
+from .optional import jnp, torch
 
 
 @pytest.mark.parametrize("size", [6, 30_000, 6 * MiB])
@@ -32,19 +31,20 @@ def test_into_fills_the_callers_tensors(client, size):
 
 
 @pytest.mark.parametrize(
-    "target",
+    "make",
     [
-        np.broadcast_to(np.zeros(1), 3),
-        torch.zeros(1).expand(3),
-        torch.zeros(3, dtype=torch.complex64).conj(),
-        jnp.zeros(3),
-        np.float32(0),
-        np.array(["a"], object),
-        [1, 2],
+        lambda: np.broadcast_to(np.zeros(1), 3),
+        lambda: torch.zeros(1).expand(3),
+        lambda: torch.zeros(3, dtype=torch.complex64).conj(),
+        lambda: jnp.zeros(3),
+        lambda: np.float32(0),
+        lambda: np.array(["a"], object),
+        lambda: [1, 2],
     ],
     ids=lambda value: "",
 )
-def test_a_target_that_cannot_be_written_is_refused_before_the_call(client, target):
+def test_a_target_that_cannot_be_written_is_refused_before_the_call(client, make):
+    target = make()
     with pytest.raises(tw.InvalidArgumentError, match=r"^into") as caught:
         echo(client, np.ones(3), into=target)
     assert not caught.value.may_have_run
@@ -93,6 +93,7 @@ def test_max_shape_reports_the_real_shape(client, lane):
 
 
 def test_a_slot_needs_the_servers_token_and_ends_with_its_holder_or_its_server():
+    expected = torch.arange(2)
     with tw.Server(":0", token="t") as server:
         slot, dropped = (
             server.expect(2, "int64", framework="torch"),
@@ -103,7 +104,7 @@ def test_a_slot_needs_the_servers_token_and_ends_with_its_holder_or_its_server()
         with pytest.raises(tw.NotFoundError):
             tw.send(np.arange(2), dropped, token="t")
         tw.send(np.arange(2), slot.descriptor, token="t")
-        assert torch.equal(slot.wait(0), torch.arange(2))
+        assert torch.equal(slot.wait(0), expected)
         unfilled = server.expect(2, "int64", host="pod.example")
         assert b"pod.example:" in unfilled.descriptor
     with pytest.raises(tw.CancelledError):

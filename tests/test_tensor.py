@@ -2,13 +2,13 @@
 
 import weakref
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorwire as tw
-import torch
 from tensorwire.protos import tensorwire_pb2 as pb
 from tensorwire.transport import dtypes
+
+from .optional import jnp, torch
 
 
 def test_it_describes_the_memory_that_it_shares():
@@ -121,15 +121,20 @@ def test_what_is_no_tensor_is_refused():
 @pytest.mark.parametrize(
     ("spellings", "name", "dlpack"),
     [
-        (["cpu", "CPU", " cpu:0 ", (1, 0), torch.device("cpu")], "cpu", (1, 0)),
+        (["cpu", "CPU", " cpu:0 ", (1, 0)], "cpu", (1, 0)),
         (["cpu_pinned", "CPU_Pinned", (3, 0)], "cpu_pinned", (3, 0)),
         (["cuda", "GPU"], "cuda", (2, 0)),
-        (["cuda:1", "Gpu:1", (2, 1), (13, 1), torch.device("cuda:1")], "cuda:1", (2, 1)),
+        (["cuda:1", "Gpu:1", (2, 1), (13, 1)], "cuda:1", (2, 1)),
     ],
 )
 def test_every_spelling_of_a_device(spellings, name, dlpack):
     assert {tw.Device(spelling) for spelling in spellings} == {tw.Device(tw.Device(name))}
     assert (str(tw.Device(name)), tw.Device(name).dlpack) == (name, dlpack)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda:1"])
+def test_a_device_of_torch(name):
+    assert tw.Device(torch.device(name)) == tw.Device(name)
 
 
 @pytest.mark.parametrize("spelling", ["", "tpu", "cuda:", "cuda:-1", "cpu:1", 0, (2, -1), (7, 0)])
