@@ -34,6 +34,21 @@ def test_a_client_without_memfd_sends_through_the_socket(server):
     assert run_script(script, server.address) == "shm True"
 
 
+def test_shm_works_in_a_python_that_was_built_without_memfd():
+    """As those of conda-forge are."""
+    script = """
+        import fcntl
+        for module in (os, fcntl):
+            for name in dir(module):
+                if "SEAL" in name or name.startswith(("MFD_", "memfd_")):
+                    delattr(module, name)
+        with tw.Server(":0", store=tw.Store()) as server, tw.connect(server.address) as client:
+            client.put("key", np.arange(3_000_000))
+            print(client.lane, client.get("key")[-1], tw.memory_stats()["pools"]["private"])
+    """
+    assert run_script(script) == "shm 2999999 {'in_use': 0, 'idle': 0}"
+
+
 def test_a_socket_file_is_removed_by_its_server_or_by_the_next(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     with ServerProcess(socket_dir=str(folder)):

@@ -1,6 +1,6 @@
 """The basic methods, in a process where memfd_create is refused as a sandbox would."""
 
-import os
+from tensorwire.transport.memory import libc
 
 from .basic import register  # noqa: F401
 
@@ -9,4 +9,4 @@ def refuse(*arguments):
     raise PermissionError("memfd_create is not permitted")
 
 
-os.memfd_create = refuse
+libc.memfd_create = refuse

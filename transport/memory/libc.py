@@ -1,10 +1,11 @@
 """Mappings made through libc. Python's own hold a descriptor each, and cannot be moved."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
-from ctypes import c_int, c_long, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
 from typing import Any
 
 MAP_NORESERVE = 0x4000
@@ -15,11 +16,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, result: Any, *arguments: Any) -> int:
+    if not hasattr(_libc, name):
+        raise OSError(errno.ENOSYS, f"{name}: this system's C library does not have it")
     prototype = ctypes.CFUNCTYPE(result, *map(type, arguments), use_errno=True)
     value: int = prototype((name, _libc))(*arguments)
     if value == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return value
+
+
+def memfd_create(name: str, flags: int) -> int:
+    return _call("memfd_create", c_int, c_char_p(name.encode()), c_int(flags))
 
 
 def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE) -> Any:

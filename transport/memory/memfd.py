@@ -11,11 +11,15 @@ from . import libc
 from .block import PAGE
 from .notices import Notices
 
-_SEAL_FUTURE_WRITE = 0x10
+# Linux's own numbers. A Python that was built against an old libc, as conda's are, has no names
+# for them, and no os.memfd_create.
+_CLOEXEC, _ALLOW_SEALING = 0x1, 0x2
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW, _SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x10
 
 
 def create(size: int) -> int:
-    fd = os.memfd_create("tensorwire", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = libc.memfd_create("tensorwire", _CLOEXEC | _ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
     except OSError:
@@ -25,8 +29,8 @@ def create(size: int) -> int:
 
 
 def seal(fd: int, against_writers: bool = False) -> None:
-    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals | _SEAL_FUTURE_WRITE * against_writers)
+    seals = _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL
+    fcntl.fcntl(fd, _ADD_SEALS, seals | _SEAL_FUTURE_WRITE * against_writers)
 
 
 @contextlib.contextmanager
@@ -47,12 +51,12 @@ def punch(buffer: Any, start: int, end: int) -> None:
 
 
 def is_sealed_against_writers(fd: int) -> bool:
-    return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEAL_FUTURE_WRITE)
+    return bool(fcntl.fcntl(fd, _GET_SEALS) & _SEAL_FUTURE_WRITE)
 
 
 def checked_size(fd: int) -> int:
     """The size of a peer's file, if it is one that can never fault under a mapping."""
-    if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+    if not fcntl.fcntl(fd, _GET_SEALS) & _SEAL_SHRINK:
         raise OSError("it is not sealed against shrinking")
     if os.fstatvfs(fd).f_bsize > PAGE:
         raise OSError("it is made of huge pages, which can run out")
