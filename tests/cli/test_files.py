@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 from tensorwire.cli.exits import Failure
 from tensorwire.cli.inputs import parse_inputs
 from tensorwire.cli.reading import read
 from tensorwire.cli.writing import TensorFile
 from tensorwire.transport.dtypes import TABLE
+
+from ..optional import require, torch
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 MIXED = {"é b/c": X, "flag": np.array([True]), "none": np.zeros((0, 2)), "one": np.array(7)}
@@ -143,11 +143,12 @@ def test_safetensors_agree_with_pytorchs_in_every_dtype(tmp_path):
         for dtype in TABLE
         if hasattr(torch, dtype.name) and dtype.name != "complex128"
     }
-    safetensors.torch.save_file(theirs, tmp_path / "theirs.safetensors")
+    reference = require("safetensors.torch")
+    reference.save_file(theirs, tmp_path / "theirs.safetensors")
     ours = tensors(tmp_path / "theirs.safetensors")
     assert {name: array.dtype.name for name, array in ours.items()} == {n: n for n in theirs}
     TensorFile(tmp_path / "ours.safetensors").save({"odd": np.ones(3, np.uint8)} | ours)
-    back = safetensors.torch.load_file(tmp_path / "ours.safetensors")
+    back = reference.load_file(tmp_path / "ours.safetensors")
     for name, tensor in theirs.items():
         assert back[name].dtype == tensor.dtype
         assert torch.equal(back[name].view(torch.uint8), tensor.view(torch.uint8))

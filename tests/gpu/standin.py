@@ -61,7 +61,7 @@ class _Allocation:
             if device is not None and used() + size > CAPACITY:
                 raise ResourceExhaustedError("CUDA: out of memory")
             self.name = os.urandom(8).hex()
-            fd = os.memfd_create(self.name)
+            fd = libc.memfd_create(self.name, 1)  # MFD_CLOEXEC
             os.ftruncate(fd, size)
         self.fd = fd
         self.real = libc.map_file(fd, size, mmap.MAP_SHARED)

@@ -5,9 +5,10 @@ import sys
 import pytest
 from google.protobuf.descriptor_pb2 import DescriptorProto
 from tensorwire.protos import inference_pb2 as ours
-from tritonclient.grpc import service_pb2 as theirs
 
 from .tools import run, tool
+
+theirs = pytest.importorskip("tritonclient.grpc.service_pb2")
 
 # Our top-level messages that stand for some of theirs under another name.
 ALIASES = {

@@ -11,6 +11,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorwire as tw
+
+pytest.importorskip("tritonclient")
+
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
 from tensorwire.transport.links.grpc import SERVICE

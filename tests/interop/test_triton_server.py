@@ -15,6 +15,9 @@ import numpy as np
 import psutil
 import pytest
 import tensorwire as tw
+
+pytest.importorskip("tritonclient")
+
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.contenders.triton import _install
