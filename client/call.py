@@ -20,12 +20,12 @@ from ..transport.errors import (
 )
 from ..transport.form import Form
 from ..transport.head import Head
-from ..transport.layout import write_key
 from ..transport.limits import MAX_OPTIONS, MiB, default_max_memory, format_size
 from ..transport.links.link import Link
 from ..transport.live import TRACKING, where
 from ..transport.memory.block import Budget
 from ..transport.message import Message, Part
+from ..transport.outline import write_key
 from ..transport.targets import Targets
 from .lanes.lane import Lane
 from .route import Route

@@ -104,7 +104,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[bytes] = ..., committed: _Optional[str] = ..., weak_type: bool = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary")
+    __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary", "run", "rows", "lists", "tuples")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,10 @@ class Value(_message.Message):
     BIG_INTEGER_FIELD_NUMBER: _ClassVar[int]
     LONG_TEXT_FIELD_NUMBER: _ClassVar[int]
     LONG_BINARY_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LISTS_FIELD_NUMBER: _ClassVar[int]
+    TUPLES_FIELD_NUMBER: _ClassVar[int]
     name: str
     index: int
     tensor: Tensor
@@ -133,7 +137,11 @@ class Value(_message.Message):
     big_integer: bytes
     long_text: Tensor
     long_binary: Tensor
-    def __init__(self, name: _Optional[str] = ..., index: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[Values, _Mapping]] = ..., tuple: _Optional[_Union[Values, _Mapping]] = ..., mapping: _Optional[_Union[Values, _Mapping]] = ..., big_integer: _Optional[bytes] = ..., long_text: _Optional[_Union[Tensor, _Mapping]] = ..., long_binary: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    run: Tensor
+    rows: Values
+    lists: Values
+    tuples: Values
+    def __init__(self, name: _Optional[str] = ..., index: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[Values, _Mapping]] = ..., tuple: _Optional[_Union[Values, _Mapping]] = ..., mapping: _Optional[_Union[Values, _Mapping]] = ..., big_integer: _Optional[bytes] = ..., long_text: _Optional[_Union[Tensor, _Mapping]] = ..., long_binary: _Optional[_Union[Tensor, _Mapping]] = ..., run: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Values, _Mapping]] = ..., lists: _Optional[_Union[Values, _Mapping]] = ..., tuples: _Optional[_Union[Values, _Mapping]] = ...) -> None: ...
 
 class Values(_message.Message):
     __slots__ = ("items",)
@@ -229,12 +237,14 @@ class Window(_message.Message):
     def __init__(self, block: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("request", "item", "response", "window", "parts", "inline", "body")
+    __slots__ = ("request", "item", "response", "window", "parts", "tail", "geometry", "inline", "body")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ITEM_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
+    GEOMETRY_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     request: Request
@@ -242,9 +252,11 @@ class Frame(_message.Message):
     response: Response
     window: Window
     parts: _containers.RepeatedCompositeFieldContainer[Part]
+    tail: bytes
+    geometry: bytes
     inline: bytes
     body: bytes
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., tail: _Optional[bytes] = ..., geometry: _Optional[bytes] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("protocol", "fallbacks")

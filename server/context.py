@@ -11,7 +11,7 @@ from ..transport.device import DeviceLike
 from ..transport.form import Form
 from ..transport.links.link import Link
 from ..transport.loan import Loan, ResultLoan
-from ..transport.plan import read_key
+from ..transport.template import read_key
 from ..transport.tracing import Span
 
 

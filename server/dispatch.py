@@ -13,7 +13,7 @@ from typing import Any
 from ..protos import tensorwire_pb2 as pb
 from ..transport import errors, places, tracing
 from ..transport.deadline import CURRENT, NEVER, Deadline
-from ..transport.encode import encode
+from ..transport.encode import encode, encode_by_item
 from ..transport.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -28,6 +28,7 @@ from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.links.link import Link
 from ..transport.message import Message
+from ..transport.spelled import spell_out
 from .context import Context, wanted_outputs
 from .declared import check_result
 from .gate import Turn
@@ -242,7 +243,10 @@ class Dispatch:
         return inputs
 
     def encode(self, result: Any, last: bool) -> Message:
-        reply = encode(("result", last), result)
+        if self.head.compact:
+            reply = encode(("result", last), result)
+        else:
+            reply = spell_out(encode_by_item(("result", last), result))
         return reply if self.options is _NO_OPTIONS else self._with_tail(reply)
 
     def encode_end(self) -> Message:

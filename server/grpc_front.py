@@ -7,7 +7,7 @@ import grpc
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport.deadline import NEVER, Deadline
-from ..transport.encode import encode_inline
+from ..transport.encode import encode_by_item
 from ..transport.errors import (
     CancelledError,
     Error,
@@ -17,6 +17,7 @@ from ..transport.errors import (
 from ..transport.inference_wire import parse
 from ..transport.links.grpc import GrpcLink, check_frame
 from ..transport.message import Message
+from ..transport.spelled import spelled_frame
 from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
 from .dispatch import Dispatch, failure
@@ -127,7 +128,7 @@ class _PlainDispatch(Dispatch):
     error: tuple[grpc.StatusCode, str] | None = None
 
     def encode(self, result: Any, last: bool) -> Message:
-        response = encode_inline(("result", last), result).response
+        response = spelled_frame(encode_by_item(("result", last), result), own_data=True).response
         response.id = self.options.id
         return Message(response.SerializeToString())
 

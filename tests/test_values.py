@@ -60,6 +60,66 @@ def test_any_value_comes_back_the_same(client, value):
     assert_same(echo(client, value), value)
 
 
+def alike(inner):
+    """From a strategy of strategies, one whose values all have the same structure."""
+    return st.one_of(
+        inner.map(lambda items: st.lists(items, max_size=3)),
+        inner.map(lambda items: st.lists(items, max_size=3).map(tuple)),
+        st.dictionaries(st.text(max_size=2), inner, max_size=3).map(
+            lambda fields: st.tuples(*fields.values()).map(
+                lambda row: dict(zip(fields, row, strict=True))
+            )
+        ),
+    )
+
+
+SCALARS = [st.booleans(), st.integers(), st.integers(-9, 9), st.floats(), st.text(), st.binary()]
+TABLES = st.recursive(st.sampled_from(SCALARS), alike, max_leaves=4).flatmap(
+    lambda rows: st.lists(rows, min_size=1, max_size=4)
+)
+
+
+@given(rows=TABLES, repeats=st.sampled_from([16, 600]))
+def test_a_long_list_of_like_values_comes_back_the_same(client, rows, repeats):
+    assert_same(echo(client, rows * repeats), rows * repeats)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (1, True),
+        (1, 1.0),
+        (1, 2**63),
+        (0.5, None),
+        ("a", b"a"),
+        ("a", "\0"),
+        ("a", "é" * 300),
+        ([1], (1,)),
+        ([1], [np.ones(2)]),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        ({"a": 1}, {"a": 1, "b": 2}),
+        ({1: 1}, {1: 2}),
+        ({}, {}),
+    ],
+)
+def test_the_odd_one_in_a_long_list_is_kept(client, usual, odd):
+    for value in ([odd, *[usual] * 600], [*[usual] * 600, odd]):
+        assert_same(echo(client, value), value)
+
+
+def test_lists_that_come_in_columns_share_nothing(client):
+    rows = echo(client, [{"box": []}] * 20)
+    rows[0]["box"].append(1)
+    assert rows[1] == {"box": []}
+
+
+def test_one_structure_carries_changing_shapes_and_plain_values(client):
+    for step, size in enumerate([3, 3, 3, 0, 30_000, 70_000, 3, 70_000, 5]):
+        arrays = {"x": random_bytes(size, step), "y": np.full((1,) * step, step)}
+        value = {"step": step, "text": "é" * 40 * step, **arrays, "done": step > 4, "t": step / 3}
+        assert_same(echo(client, value), value)
+
+
 def test_values_that_compare_equal_are_not_taken_for_each_other(client):
     nan = np.uint64(0x7FF8_0000_0000_0123).view(np.float64).item()
     for value in (1, True, 1.0, 0.0, -0.0, nan, -1, -2, "a", b"a", [1], (1,), {1: 1}, {"1": 1}):
@@ -156,9 +216,9 @@ def nested(depth):
     return value
 
 
-def cycle():
+def cycle(width=1):
     value = []
-    value.append(value)
+    value += [value] * width
     return value
 
 
@@ -176,6 +236,10 @@ def cycle():
         ({2**64: 0}, tw.InvalidArgumentError, r"\[18446744073709551616\]: an int key must fit"),
         (["\ud800"], tw.InvalidArgumentError, r"\[0\]: the text is not valid Unicode"),
         (["\ud800" * 999], tw.InvalidArgumentError, r"\[0\]: the text is not valid Unicode"),
+        ([*"a" * 20, "\ud800"], tw.InvalidArgumentError, r"\[20\]: the text is not valid"),
+        ([{"a": 1}] * 20 + [{"a": {1}}], tw.InvalidArgumentError, r'\[20\]\["a"\]: cannot send'),
+        ([nested(limits.MAX_DEPTH - 1)] * 20, tw.InvalidArgumentError, r"(\[0\])+: nesting"),
+        (cycle(20), tw.InvalidArgumentError, r"(\[0\])+: nesting"),
         (nested(limits.MAX_DEPTH), tw.InvalidArgumentError, r"(\[0\])+: nesting .* limit of 32"),
         (cycle(), tw.InvalidArgumentError, r"(\[0\])+: nesting"),
     ],
@@ -191,6 +255,7 @@ def test_what_is_no_value_is_refused_at_its_place(client, value, kind, message):
 def test_past_a_limit_of_size_the_call_is_refused(client):
     for value, message in (
         ([None] * (limits.MAX_VALUES + 1), "more items than the limit of 4,000,000"),
+        ([[0] * 2001] * 2000, "more items than the limit of 4,000,000"),
         ([np.zeros(())] * (limits.MAX_TENSORS + 1), "more tensors than the limit of 250,000"),
         ({"k" * limits.MAX_HEADER: 0}, "header is over the limit of 64 MiB"),
     ):

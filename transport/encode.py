@@ -1,34 +1,33 @@
-"""Taking a value apart into its arrays, and a flat list of tokens for everything else.
+"""Taking a value apart into its arrays, its plain values, and tokens for its structure.
 
-Equal tokens mean an equal head, so layout.py's work is done once for each structure.
+Equal tokens mean an equal outline, which is written once. With equal shapes too, so is the layout.
 """
 
-import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..protos import tensorwire_pb2 as pb
-from . import frameworks, places, strings
-from .dtypes import BY_NUMPY, Array
+from . import columns, frameworks, places, strings
+from .columns import Columns
+from .dtypes import BY_NUMPY, UINT8, Array
 from .errors import Error, InvalidArgumentError
 from .frameworks import SELF_SUFFICIENT
 from .gpu.copies import GpuPart, mark
 from .gpu.devices import DEVICES
-from .layout import LONG_BINARY, LONG_TEXT, PLACED, Layout, Root
-from .limits import Tally
+from .layout import Layout, check_header
+from .limits import MAX_VALUES, Tally
 from .loan import Loan
-from .memo import Memo
+from .memo import Memo, by_type
 from .message import Message, Part, Prepared, native
+from .outline import PLACED, Outline, Root
 from .resident import Resident
 from .tensor import Tensor, view_of
 from .view import View
 
 _SHORT_STRING = 256  # Longer ones travel as tensors do.
-_DOUBLE = struct.Struct("d")  # As floats, 0.0 would equal -0.0 and a NaN nothing.
 _UNKNOWN_GPU = bytes(16)
-_LAYOUTS: Memo[tuple[Any, ...], Layout] = Memo()
+_OUTLINES: Memo[tuple[Any, ...], Outline] = Memo()
 
 
 def encode(root: Root, value: Any) -> Message:
@@ -36,6 +35,11 @@ def encode(root: Root, value: Any) -> Message:
     if isinstance(value, Prepared) and root == ("result", True):
         return value.message()
     return _message(_Walk(root, value))
+
+
+def encode_by_item(root: Root, value: Any) -> Message:
+    """With no list in columns, so that it can be spelled out."""
+    return _message(_WalkByItem(root, value))
 
 
 def encode_on_host(root: Root, value: Any) -> Message | None:
@@ -46,20 +50,29 @@ def encode_on_host(root: Root, value: Any) -> Message | None:
 
 def _message(walk: "_Walk") -> Message:
     key, arrays = tuple(walk.tokens), walk.arrays
-    layout = _LAYOUTS.get(key)
-    if layout is None:
-        layout = Layout(key)
-        _LAYOUTS.remember(key, layout, len(layout.head))
-    inline = []
+    outline = _OUTLINES.get(key)
+    if outline is None:
+        outline = Outline(key)
+        _OUTLINES.remember(key, outline, len(outline.data) + 16 * len(arrays))
+    layout = outline.layout
+    if layout is None or layout.extents != walk.extents:
+        layout = outline.layout = Layout(outline, walk.extents)
+    pieces = []
     for index in layout.inline:
         array = arrays[index]
         plain = type(array) is np.ndarray and array.dtype.isnative
-        inline.append(array.tobytes() if plain else _to_bytes(array))
-    message = Message(layout.head, b"".join(inline), (), layout.nbytes)
+        pieces.append(array.tobytes() if plain else _to_bytes(array))
+    if walk.plain:
+        pieces.append(outline.pack_plain(*walk.plain))
+        inline = b"".join(pieces + walk.strings)
+        check_header(layout.header_size + len(inline))
+    else:
+        inline = b"".join(pieces)
+    message = Message(layout.head, inline, (), layout.nbytes)
     if layout.parts:
-        message.parts, message.more = _parts(layout, walk), layout.more
-    if walk.loans:
-        walk.move_loans()
+        message.parts, message.more = _parts(layout, walk), outline.more
+    for loan in walk.loans:  # Only now that the whole value has been accepted.
+        loan.end("sent")
     return message
 
 
@@ -80,13 +93,6 @@ def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
     return parts
 
 
-def encode_inline(root: Root, value: Any) -> pb.Frame:
-    """A frame in which every tensor has its own `data`."""
-    walk = _Walk(root, value)
-    walk.move_loans()
-    return pb.Frame.FromString(Layout(walk.tokens, lambda i: _to_bytes(walk.arrays[i])).head)
-
-
 def _to_bytes(array: Array | View) -> bytes:
     if isinstance(array, View):
         return b"".join(GpuPart(array).chunks()) if array.array.size else b""
@@ -94,17 +100,20 @@ def _to_bytes(array: Array | View) -> bytes:
 
 
 class _Walk(Tally):
-    """The tokens are those that `Layout` reads: for each value its kind, then what it needs."""
+    """The tokens are those that `Outline` reads, and the extents those that `Layout` does."""
 
-    __slots__ = ("arrays", "homes", "loans", "marks", "tokens")
+    homes: dict[int, Resident] | None = None  # By the index of the array.
+    loans: tuple[Loan, ...] = ()
+    marks: dict[int, tuple[Any, ...]] | None = None
+    patience = MAX_VALUES // 2  # For items that are looked at in vain, in search of columns.
 
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
-        self.homes: dict[int, Resident] | None = None  # By the index of the array.
-        self.loans: tuple[Loan, ...] = ()
-        self.marks: dict[int, tuple[Any, ...]] | None = None
         self.tokens: list[Any] = [root]
         self.arrays: list[Any] = []  # An Array on the host, a View on a GPU.
+        self.extents: list[Any] = []
+        self.plain: list[Any] = []  # Numbers, and the lengths of `strings`.
+        self.strings: list[bytes] = []
         try:
             (_STEPS.get(type(value)) or _find_step(value))(self, value)
         except Error as error:
@@ -118,7 +127,7 @@ class _Walk(Tally):
         items = list(mapping.items())
         self.enter(len(items))
         tokens = self.tokens
-        tokens += dict, len(items)
+        tokens += "mapping", len(items)
         for key, value in items:
             tokens.append(key if type(key) is str else plain_key(key))
             try:
@@ -130,8 +139,11 @@ class _Walk(Tally):
 
     def sequence(self, sequence: list[Any] | tuple[Any, ...]) -> None:
         items = tuple(sequence)
+        kind = "list" if isinstance(sequence, list) else "tuple"
+        if len(items) >= columns.FROM and kind == "list" and self._in_columns(items):
+            return
         self.enter(len(items))
-        self.tokens += list if isinstance(sequence, list) else tuple, len(items)
+        self.tokens += kind, len(items)
         for index, value in enumerate(items):
             try:
                 (_STEPS.get(type(value)) or _find_step(value))(self, value)
@@ -140,20 +152,54 @@ class _Walk(Tally):
                 raise
         self.depth -= 1
 
-    def text(self, value: str) -> None:
-        if len(value) <= _SHORT_STRING:
-            self.tokens += str, str.__str__(value)
+    def _in_columns(self, items: tuple[Any, ...]) -> bool:
+        if self.patience <= 0:
+            return False
+        made = Columns(self)
+        if not made.take(items):
+            self.patience -= made.values - self.values
+            return False
+        self.tokens += made.tokens
+        self.extents += made.extents
+        self.arrays += made.arrays
+        self.values = made.values
+        return True
+
+    def boolean(self, value: bool) -> None:
+        self.tokens.append("boolean")
+        self.plain.append(value)
+
+    def integer(self, value: int) -> None:
+        if type(value) is not int:
+            value = int.__int__(value)
+        if -(1 << 63) <= value < 1 << 63:
+            self.tokens.append("integer")
+            self.plain.append(value)
         else:
-            self._blob(LONG_TEXT, strings.to_utf8([value])[0])
+            self.tokens += "big_integer", value
+
+    def real(self, value: float) -> None:
+        self.tokens.append("real")
+        self.plain.append(value)
+
+    def text(self, value: str) -> None:
+        data = str.encode(value) if value.isascii() else strings.to_utf8([value])[0]
+        self._string("text", data, len(value))
 
     def binary(self, value: bytes) -> None:
-        if len(value) <= _SHORT_STRING:
-            self.tokens += bytes, bytes(value)
-        else:
-            self._blob(LONG_BINARY, value)
+        self._string("binary", value, len(value))
 
-    def _blob(self, kind: object, data: bytes) -> None:
-        self.tokens += kind, len(data)
+    def _string(self, kind: str, data: bytes, length: int) -> None:
+        if length <= _SHORT_STRING:
+            self.tokens.append(kind)
+            self.plain.append(len(data))
+            self.strings.append(data)
+        else:
+            self.tokens += f"long_{kind}", UINT8
+            self._bytes(data, (len(data),))
+
+    def _bytes(self, data: bytes, shape: tuple[int, ...]) -> None:
+        self.extents += len(data), shape
         self.arrays.append(np.frombuffer(data, np.uint8))
 
     def ndarray(self, array: Array) -> None:
@@ -161,7 +207,8 @@ class _Walk(Tally):
         if dtype is None:
             self.view(view_of(array))
         else:
-            self.tokens += dtype, array.shape
+            self.tokens.append(dtype)
+            self.extents += array.nbytes, array.shape
             self.arrays.append(array)
 
     def resident(self, resident: Resident) -> None:
@@ -176,28 +223,25 @@ class _Walk(Tally):
         self.resident(loan.peek())
         self.loans += (loan,)
 
-    def move_loans(self) -> None:
-        """Only once the whole value has been accepted."""
-        for loan in self.loans:
-            loan.end("sent")
-
     def view(self, view: View, source: object = None) -> None:
+        array, dtype = view.array, view.dtype
         if view.device.index is not None:
             self._gpu(view, view.device.index, source)
             return
         if view.committed or view.weak:
             self.tokens += PLACED, (b"", view.device.kind * view.committed, view.weak)
-        if view.dtype.itemsize:
-            self.tokens += view.dtype, view.array.shape
-            self.arrays.append(view.array)
+        self.tokens.append(dtype)
+        if dtype.itemsize:
+            self.extents += array.nbytes, array.shape
+            self.arrays.append(array)
         else:
-            self._blob(view.dtype, strings.pack(view.array, view.dtype))
-            self.tokens.append(view.array.shape)
+            self._bytes(strings.pack(array.reshape(-1).tolist(), dtype), array.shape)
 
     def _gpu(self, view: View, device: int, source: object) -> None:
+        self.extents += view.array.nbytes, view.array.shape
         if not DEVICES.uuids and (name := frameworks.framework_of(source)) in SELF_SUFFICIENT:
             host = view_of(frameworks.adapter(name).to_host(source))
-            self.tokens += PLACED, (_UNKNOWN_GPU, "", view.weak), host.dtype, host.array.shape
+            self.tokens += PLACED, (_UNKNOWN_GPU, "", view.weak), host.dtype
             self.arrays.append(host.array)
             return
         if self.marks is None:
@@ -206,10 +250,14 @@ class _Walk(Tally):
             DEVICES.resolve(view.device)
             self.marks[device] = mark(device)
         origin = DEVICES.uuids[device], "cuda" * view.committed, view.weak
-        self.tokens += PLACED, origin, view.dtype, view.array.shape
+        self.tokens += PLACED, origin, view.dtype
         self.arrays.append(
             View(view.array, view.dtype, view.device, view.ready + self.marks[device])
         )
+
+
+class _WalkByItem(_Walk):
+    patience = 0
 
 
 def plain_key(key: object) -> str | int:
@@ -224,10 +272,10 @@ _Step = Callable[[_Walk, Any], None]
 
 # In the order that subclasses are matched in: bool before int.
 _BASIC: dict[type, _Step] = {
-    type(None): lambda walk, value: walk.tokens.extend((None, None)),
-    bool: lambda walk, value: walk.tokens.extend((bool, value)),
-    int: lambda walk, value: walk.tokens.extend((int, int.__int__(value))),
-    float: lambda walk, value: walk.tokens.extend((float, _DOUBLE.pack(value))),
+    type(None): lambda walk, value: walk.tokens.append(None),
+    bool: _Walk.boolean,
+    int: _Walk.integer,
+    float: _Walk.real,
     str: _Walk.text,
     bytes: _Walk.binary,
     list: _Walk.sequence,
@@ -256,6 +304,4 @@ def _find_step(value: object) -> _Step:
         def step(walk: _Walk, tensor: Any) -> None:
             walk.view(viewer(tensor), tensor)
 
-    if len(_STEPS) < 1000:  # A program may make new types without end.
-        _STEPS[type(value)] = step
-    return step
+    return by_type(_STEPS, value, step)

@@ -36,9 +36,14 @@ class Tally:
         if self.depth > MAX_DEPTH:
             raise InvalidArgumentError(f"nesting is deeper than the limit of {MAX_DEPTH}")
         if self.values > MAX_VALUES:
-            raise ResourceExhaustedError(
-                f"the value has more items than the limit of {MAX_VALUES:,}: use a tensor"
-            )
+            check_value_count(self.values)
+
+
+def check_value_count(count: int) -> None:
+    if count > MAX_VALUES:
+        raise ResourceExhaustedError(
+            f"the value has more items than the limit of {MAX_VALUES:,}: use a tensor"
+        )
 
 
 def check_tensor_count(count: int) -> None:

@@ -2,13 +2,14 @@
 
 from typing import TypeVar
 
-from .limits import KiB, MiB
+from .limits import MiB
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 _MAX_ENTRIES = 256
-_MAX_ENTRY = 512 * KiB
+_MAX_TYPES = 1000
+_MAX_ENTRY = MiB
 _MAX_TOTAL = 2 * MiB
 
 
@@ -35,3 +36,10 @@ class Memo(dict[K, V]):
             self._total += size
             self[key] = value
         return value
+
+
+def by_type(table: dict[type, V], example: object, answer: V) -> V:
+    """Keep an answer for all objects of a type, while there is room: types can be made at will."""
+    if len(table) < _MAX_TYPES:
+        table[type(example)] = answer
+    return answer

@@ -15,11 +15,11 @@ from .dtypes import UINT8, Array
 from .encode import encode_on_host
 from .errors import InvalidArgumentError
 from .head import read_head
-from .limits import SMALL, MiB
+from .limits import SMALL
 from .memory.block import PAGE, whole_pages
 from .memory.borrowed import Borrowed
 from .memory.copying import copy_all
-from .memory.vault import Tenancy, Vaults
+from .memory.vault import VAULT_FROM, Tenancy, Vaults
 from .message import Message, Part, Prepared
 from .plan import Leaf
 from .resident import InVault, Resident
@@ -27,7 +27,6 @@ from .tensor import view_of
 from .tree import map_tensors
 from .view import View, address
 
-_FROM = MiB
 _VAULTS = Vaults()
 
 
@@ -43,7 +42,7 @@ def pack(
     None if the value is small or over `limit`, is not all on the host, or cannot have a vault.
     """
     message = encode_on_host(("result", True), value)
-    if message is None or not _FROM <= message.nbytes <= limit:
+    if message is None or not VAULT_FROM <= message.nbytes <= limit:
         return None
     small = [_identity(a) for part in message.parts for _, a in part.pieces if a.nbytes < SMALL]
     if len(set(small)) < len(small):  # Tied weights are stored once, which a pack cannot do.
@@ -92,7 +91,7 @@ class Packed(Prepared):
             raise InvalidArgumentError("the packed value is malformed")
         self._plan = parsed.plan or parsed.make_plan()
         self.nbytes = self._plan.nbytes - parsed.nbytes + sum(size for _, size in places)
-        self.cost = max(self.nbytes, len(head))
+        self.cost = max(self.nbytes, len(head) + len(inline))
         self.tenancy: Tenancy | None = None
         owner = live.owner_of(image)
         if owner is not None and isinstance(home := owner.lease[0], Borrowed):

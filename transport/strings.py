@@ -1,6 +1,8 @@
 """Tensors of bytes and text: a uint64 length for each element, then all the elements."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from .dtypes import Array, DType
 from .errors import InvalidArgumentError
 
 KINDS = "OSTU"  # NumPy's objects, fixed bytes, StringDType and fixed text.
+_MANY, _SHORT = 500, 64
 
 
 def dtype_of(array: Array) -> DType:
@@ -23,32 +26,41 @@ def dtype_of(array: Array) -> DType:
     raise dtypes.cannot_convert(f"an array of {names} objects", "a tensor of all bytes or all str")
 
 
-def to_utf8(texts: list[str]) -> list[bytes]:
+def to_utf8(texts: Sequence[str]) -> list[bytes]:
     try:
         return list(map(str.encode, texts))
     except UnicodeEncodeError as error:
         raise InvalidArgumentError(f"the text is not valid Unicode: {error}") from None
 
 
-def pack(array: Array, dtype: DType) -> bytes:
-    elements = array.reshape(-1).tolist()
-    if dtype is dtypes.TEXT:
-        elements = to_utf8(elements)
-    lengths = np.fromiter(map(len, elements), np.uint64, len(elements))
-    return b"".join([lengths.data, *elements])
+def pack(elements: Sequence[Any], dtype: DType) -> bytes:
+    if dtype is dtypes.BYTES:
+        data = b"".join(elements)
+    elif (text := "".join(elements)).isascii():
+        data = text.encode()
+    else:
+        del text
+        return pack(to_utf8(elements), dtypes.BYTES)
+    return b"".join((np.fromiter(map(len, elements), np.uint64, len(elements)).data, data))
 
 
-def unpack(data: bytes, count: int, dtype: DType) -> Array:
-    """A flat object array. `data` must be private: its lengths are read before its elements."""
+def unpack(data: bytes, count: int, dtype: DType) -> list[Any]:
+    """`data` must be private: its lengths are read before its elements."""
     start = 8 * count
     if start > len(data):
         raise InvalidArgumentError(f"{len(data)} bytes are too few for {count} strings")
-    edges = list(
-        itertools.accumulate(np.frombuffer(data, np.uint64, count).tolist(), initial=start)
-    )
+    lengths = np.frombuffer(data, np.uint64, count)
+    if count > _MANY and len(data) < _SHORT * count and data.find(0, start) < 0:
+        ends = lengths.cumsum()
+        if lengths.max() < len(data) and ends.max() == ends[-1] == len(data) - start:
+            # With a NUL between them, one call of `split` makes them all.
+            body = np.frombuffer(data, np.uint8, offset=start)
+            joined = np.insert(body, ends[:-1].view(np.int64), 0).data
+            if dtype is dtypes.TEXT:
+                return str(joined, "utf-8").split("\0")
+            return bytes(joined).split(b"\0")
+    edges = list(itertools.accumulate(lengths.tolist(), initial=start))
     if edges[-1] != len(data):
         raise InvalidArgumentError(f"the strings need {edges[-1]} bytes, but {len(data)} came")
     elements = [data[begin:end] for begin, end in itertools.pairwise(edges)]
-    return np.fromiter(
-        map(bytes.decode, elements) if dtype is dtypes.TEXT else elements, "O", count
-    )
+    return list(map(bytes.decode, elements)) if dtype is dtypes.TEXT else elements

@@ -9,12 +9,13 @@ from . import frameworks, places
 from .errors import Error, InvalidArgumentError
 from .limits import MAX_DEPTH
 from .loan import Loan
+from .memo import by_type
 from .resident import Resident
 from .tensor import Tensor
 from .view import View
 
 Path = tuple[Any, ...]
-_TENSORS: set[type] = set()  # The types that have turned out to be.
+_TENSORS: dict[type, bool] = {}  # The types that have turned out to be.
 
 
 def is_tensor(value: object) -> bool:
@@ -34,8 +35,7 @@ def map_tensors(value: Any, change: Callable[[Any, Path], Any], root: str, at: P
         if not isinstance(value, Mapping | list | tuple):
             if not is_tensor(value):
                 return value
-            if len(_TENSORS) < 1000:
-                _TENSORS.add(type(value))
+            by_type(_TENSORS, value, True)
             return change(value, at)
     except Error as error:
         places.add(error, *at)

@@ -15,7 +15,7 @@ from ...transport.errors import (
     UnsupportedError,
     printable,
 )
-from ...transport.head import Head, parse_frame, read_head
+from ...transport.head import Head, parse_frame
 from ...transport.inference_tensors import (
     TranslatingLink,
     cannot_carry,
@@ -26,6 +26,7 @@ from ...transport.inference_tensors import (
 )
 from ...transport.links.link import Link
 from ...transport.message import Message
+from ...transport.spelled import spelled_frame
 from ..inference_models import describe
 from .grpc import GrpcLane, RpcLink
 
@@ -50,7 +51,7 @@ class _InferenceLink(TranslatingLink, RpcLink):
     _wanted: set[str] | None = None
 
     def send(self, message: Message, deadline: Deadline) -> None:
-        call, options = read_head(message.head).frame.request, parse_frame(message.tail).request
+        call, options = spelled_frame(message).request, parse_frame(message.tail).request
         if call.method == builtin.DESCRIBE:
             self._describing = True
             return

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from ..device import Device
+from ..memo import by_type
 from ..view import View
 from . import protocols
 
@@ -56,9 +57,7 @@ def viewer(candidate: object) -> Callable[[Any], View] | None:
         return known
     if (framework := framework_of(candidate)) is None:
         return protocols.viewer(candidate)
-    if len(_VIEWERS) < 1000:  # A program may make new types without end.
-        _VIEWERS[type(candidate)] = adapter(framework).view
-    return adapter(framework).view
+    return by_type(_VIEWERS, candidate, adapter(framework).view)
 
 
 def current_streams(device: int) -> list[int]:

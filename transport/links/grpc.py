@@ -1,9 +1,9 @@
 """Frames as gRPC messages, for both ends of an RPC."""
 
-import struct
 from collections.abc import Generator
 
 from ...protos import tensorwire_pb2 as pb
+from .. import fields
 from ..deadline import NEVER, Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError
 from ..head import Head, parse_frame, read_head
@@ -29,28 +29,7 @@ OPTIONS: list[tuple[str, int | str]] = [
 # pays for the page faults, until it has once freed a larger block. This one is never touched.
 bytes(8 * MiB)
 
-# Protobuf would copy `body` and `inline` twice more on each side. So we write those fields first
-# and by hand, with their lengths padded to a fixed width, which every parser accepts.
-_BODY, _INLINE = (n << 3 | 2 for n in (pb.Frame.BODY_FIELD_NUMBER, pb.Frame.INLINE_FIELD_NUMBER))
-_FIELD = struct.Struct("<BI")
-_CONTINUED = 0x808080
 _NOTHING = memoryview(b"")
-
-
-def _field(tag: int, size: int) -> bytes:
-    spread = size & 0x7F | size << 1 & 0x7F00 | size << 2 & 0x7F0000 | size << 3 & 0x7F000000
-    return _FIELD.pack(tag, spread | _CONTINUED)
-
-
-def _split(tag: int, data: memoryview) -> tuple[memoryview, memoryview]:
-    """The field with this tag, if `data` starts with it in our form, and the rest."""
-    if len(data) > _FIELD.size and data[0] == tag:
-        bits = _FIELD.unpack_from(data)[1]
-        size = bits & 0x7F | bits >> 1 & 0x3F80 | bits >> 2 & 0x1FC000 | bits >> 3 & 0xFE00000
-        end = _FIELD.size + size
-        if bits & 0x80808080 == _CONTINUED and end <= len(data):
-            return data[_FIELD.size : end], data[end:]
-    return _NOTHING, data
 
 
 def check_frame(size: int) -> None:
@@ -74,10 +53,14 @@ class GrpcLink(Link):
     def split(self, message: Message) -> Generator[bytes, None, None]:
         """The gRPC messages that carry `message`."""
         self.stage(message, NEVER)
-        inline, body = message.inline, message.body
-        header = b"".join(
-            (_field(_INLINE, len(inline)) if inline else b"", inline, message.head, message.tail)
-        )
+        inline, head, tail, body = message.inline, message.head, message.tail, message.body
+        # Protobuf would copy `body` and `inline` twice more on each side.
+        pieces = [fields.start(fields.INLINE, len(inline)), inline] if inline else []
+        if tail and head[0] == fields.GEOMETRY:  # Apart from its tail, a head can be recognised.
+            pieces += fields.start(fields.TAIL, len(tail)), tail, head
+        else:
+            pieces += head, tail
+        header = b"".join(pieces)
         if body is None:
             yield header
             return
@@ -87,7 +70,7 @@ class GrpcLink(Link):
                 with body.lock:
                     views = body.peek(limit)
                     size = sum(map(len, views))
-                    data = b"".join([_field(_BODY, size), *views, header])
+                    data = b"".join([fields.start(fields.BODY, size), *views, header])
                     body.consume(size)
                 header = b""
                 yield data
@@ -99,12 +82,17 @@ class GrpcLink(Link):
             self._skip(deadline)
         if self._chunk:
             raise InvalidArgumentError("a frame has more bytes of body than its parts need")
-        chunk, rest = _split(_BODY, memoryview(self._next_message(deadline)))
-        inline, rest = _split(_INLINE, rest)
+        chunk, rest = fields.cut(fields.BODY, memoryview(self._next_message(deadline)))
+        inline, rest = fields.cut(fields.INLINE, rest)
+        tail, rest = fields.cut(fields.TAIL, rest)
         head = read_head(bytes(rest))
-        self.tail = frame = head.frame
-        self._chunk = chunk or memoryview(frame.body)
-        self._inline = bytes(inline) or frame.inline
+        if head.compact:
+            self.tail = parse_frame(bytes(tail)) if tail else None
+            self._chunk, self._inline = chunk or _NOTHING, bytes(inline)
+        else:
+            self.tail = frame = head.frame
+            self._chunk = chunk or memoryview(frame.body)
+            self._inline = bytes(inline) or frame.inline
         self._owed = head.nbytes
         return head
 
@@ -120,7 +108,7 @@ class GrpcLink(Link):
             done += count
 
     def _next_chunk(self, deadline: Deadline) -> memoryview:
-        chunk, rest = _split(_BODY, memoryview(self._next_message(deadline)))
+        chunk, rest = fields.cut(fields.BODY, memoryview(self._next_message(deadline)))
         frame = parse_frame(bytes(rest))
         if frame.WhichOneof("kind") or not (chunk := chunk or memoryview(frame.body)):
             raise InvalidArgumentError(f"the body of a frame is {self._owed} bytes short")

@@ -41,7 +41,7 @@ class Link:
     def __init__(self) -> None:
         # Of the last frame: what has the fields that vary from call to call, if it has any.
         self.tail: pb.Frame | None = None
-        self._inline: bytes | memoryview = b""
+        self._inline = b""
         self._blocks: deque[int] = deque()  # One for each unclaimed part, on the shm lane.
         self._owed = 0  # Bytes that are still on the link.
 

@@ -1,0 +1,134 @@
+"""Reading the structure of a peer's value, and putting the value together from its leaves."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from ..protos import tensorwire_pb2 as pb
+from . import columns, dtypes, places
+from .errors import Error, InvalidArgumentError
+from .limits import Tally, check_tensor_count
+from .outline import CONTAINERS, KEYED, PLAIN
+
+Path = tuple[str | int, ...]
+
+
+class Template(Tally):
+    """Every node has a slot, and the items of a container have adjacent ones.
+
+    A `compact` frame is only an outline. Any other has its plain values and its geometry in it.
+    """
+
+    def __init__(self, frame: pb.Frame, root: str, compact: bool) -> None:
+        self.depth = self.values = 0
+        self.root = root
+        self.placed = False  # Some tensor was on a GPU, or placed by name.
+        self.slots: list[Any] = [None]
+        # For each: its slot, path, kind, dtype, data if that is in the frame, and origin.
+        self.leaves: list[tuple[Any, ...]] = []
+        self.geometry: list[int] = []
+        self.plain_slots: list[int] = []
+        self._compact = compact
+        self._codes = ["<"]
+        self._strings: list[tuple[int, bool]] = []  # Its place among the plain values; is it text.
+        self._containers: list[tuple[int, str, Any, int, int]] = []  # Each after those in it.
+        try:
+            if root == "inputs":
+                self._container(frame.request.inputs, "mapping", 0, ())
+            else:
+                self._node(frame.response.outputs if root == "result" else frame.item.value, 0, ())
+        except Error as error:
+            places.name(error, root)
+            raise
+        self._plain = struct.Struct("".join(self._codes))
+        del self._codes
+
+    def _node(self, node: pb.Value, slot: int, path: Path) -> None:
+        kind = node.WhichOneof("kind")
+        if kind is None:
+            return
+        if kind in CONTAINERS:
+            self._container(getattr(node, kind).items, kind, slot, path)
+        elif kind == "big_integer":
+            self.slots[slot] = int.from_bytes(node.big_integer, "little", signed=True)
+        elif kind not in PLAIN:
+            self._leaf(getattr(node, kind), kind, slot, path)
+        elif self._compact:
+            if kind in ("text", "binary"):
+                self._strings.append((len(self.plain_slots), kind == "text"))
+            self.plain_slots.append(slot)
+            self._codes.append(PLAIN[kind])
+        else:
+            self.slots[slot] = getattr(node, kind)
+
+    def _container(self, nodes: Any, kind: str, slot: int, path: Path) -> None:
+        count, first, keyed = len(nodes), len(self.slots), kind in KEYED
+        self.enter(count)
+        self.slots += [None] * count
+        keys: dict[str | int, None] = {}
+        for index, node in enumerate(nodes[:]):
+            key = node.name or read_key(node) if keyed else index
+            try:
+                if keyed:
+                    if key in keys:
+                        raise InvalidArgumentError("the key is repeated")
+                    keys[key] = None
+                self._node(node, first + index, (*path, key))
+            except Error as error:
+                places.add(error, key)
+                raise
+        self.depth -= 1
+        self._containers.append((slot, kind, tuple(keys), first, first + count))
+
+    def _leaf(self, tensor: pb.Tensor, kind: str, slot: int, path: Path) -> None:
+        check_tensor_count(len(self.leaves) + 1)
+        dtype = dtypes.BY_WIRE.get(tensor.dtype) if kind in ("tensor", "run") else dtypes.UINT8
+        if dtype is None:
+            raise dtypes.cannot_convert(f"wire type {tensor.dtype}", "a tensorwire dtype")
+        data = None
+        if not self._compact:
+            shape = tensor.shape[:]
+            self.geometry += tensor.part, tensor.offset, tensor.size, len(shape), *shape
+            data = None if tensor.HasField("part") else tensor.data
+        origin = tensor.gpu, tensor.committed, tensor.weak_type
+        if any(origin):
+            self.placed = True
+        self.leaves.append((slot, path, kind, dtype, data, origin))
+
+    def read_plain(self, inline: bytes, at: int) -> Sequence[Any]:
+        """The plain values of a compact frame: all that has a fixed size, then the strings."""
+        try:
+            plain = self._plain.unpack_from(inline, at)
+            if not self._strings:
+                return plain
+            values = list(plain)
+            at += self._plain.size
+            for index, is_text in self._strings:
+                data = inline[at : (at := at + values[index])]
+                values[index] = data.decode() if is_text else data
+            if at <= len(inline):
+                return values
+        except (struct.error, UnicodeDecodeError):
+            pass
+        raise InvalidArgumentError(f"{self.root}: its plain values are cut short, or not UTF-8")
+
+    def assemble(self, values: list[Any], count: int) -> Any:
+        """`values` has a value in every slot but the containers', and `count` items in all."""
+        for slot, kind, keys, first, last in self._containers:
+            if kind == "mapping":
+                values[slot] = dict(zip(keys, values[first:last]))  # noqa: B905
+            elif kind == "list":
+                values[slot] = values[first:last]
+            elif kind == "tuple":
+                values[slot] = tuple(values[first:last])
+            else:
+                values[slot] = columns.join(kind, keys, values[first:last], count)
+                count += len(values[slot]) if kind == "rows" else 0
+        return values[0]
+
+
+def read_key(node: pb.Value) -> str | int:
+    kind = node.WhichOneof("key")
+    if kind is None:
+        raise InvalidArgumentError("an item of the mapping has no key")
+    return node.name if kind == "name" else node.index
