@@ -10,7 +10,7 @@ PACKAGES_triton := --no-deps nvidia-pytriton==0.7.0 'numpy<2'
 PACKAGES_perf := --no-deps tritonclient==2.41.0 nvidia-cuda-runtime-cu12
 PACKAGES_kserve := --no-deps kserve
 
-.PHONY: probe test test-gpu lint protos check-protos check-install tools bench
+.PHONY: probe test test-gpu lint protos check-protos check-install tools bench soak fuzz
 
 probe: $(VENV)/has-base
 	$(BIN)/tensorwire probe
@@ -22,7 +22,7 @@ test: $(VENV)/has-test
 test-gpu:
 	TENSORWIRE_TEST_GPU=real $(PYTHON) -m pytest tests/gpu
 
-# mypy finds every folder of the package only in an installed copy.
+# mypy and import-linter find every folder of the package only in an installed copy.
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,6 +30,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/pip install -q --no-deps --target build/typed .
 	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache tensorwire
+	cd build/typed && $(abspath $(BIN))/lint-imports --no-cache ../../pyproject.toml
 
 protos: build/generated
 	cp build/generated/tensorwire/protos/* protos/
@@ -50,6 +51,12 @@ tools: $(addsuffix /ready,.venv-protoc .venv-grpcurl .venv-triton .venv-perf .ve
 bench: $(VENV)/has-base
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/has-test
+	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: $(VENV)/has-test $(VENV)/has-fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 $(VENV)/has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
