@@ -19,6 +19,7 @@ from .transport.errors import (
     UnavailableError,
     summary,
 )
+from .transport.keywords import check_keywords
 
 _EXIT_SECONDS = 5.0
 _RESTARTED = {"max_restarts": -1, "max_task_retries": -1}
@@ -129,8 +130,7 @@ def serve(
     """
     check_count("replicas", replicas)
     NEVER.within(timeout)
-    if unknown := options.keys() - ServerOptions.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    check_keywords(options, ServerOptions)
     if not (isinstance(app, str) or callable(app)) or options.get("store") is not None:
         raise InvalidArgumentError(
             "a server or a store cannot be sent to an actor: give 'module:attribute', "

@@ -85,7 +85,8 @@ def health(
     timeout: Annotated[float, time_option("Wait this long for an answer. The default is 2s.")] = 2,
 ) -> None:
     """Exit with 0 if a server is ready. It needs no token."""
-    from ..client.probe_health import check_health, patiently
+    from ..client.patience import patiently
+    from ..client.probe_health import check_health
     from ..client.settings import Settings
 
     options = connection.options()

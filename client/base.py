@@ -1,6 +1,5 @@
 """What the blocking and the asyncio client share: all that needs no waiting."""
 
-import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -9,12 +8,15 @@ from ..protos import tensorwire_pb2 as pb
 from ..transport import errors
 from ..transport.deadline import CURRENT
 from ..transport.device import DeviceLike
-from ..transport.errors import Error, InvalidArgumentError, UnavailableError
+from ..transport.errors import Error, InvalidArgumentError
 from ..transport.form import Form
+from ..transport.keywords import check_keywords
 from ..transport.loan import Loan
 from ..transport.steward import STEWARD
 from .call import Call, Inputs, Options
 from .lanes import LANES
+from .patience import patiently
+from .route import Route
 from .router import Router, StoreRoute
 from .settings import Addresses, ConnectOptions, Settings
 
@@ -35,29 +37,27 @@ class BaseClient:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
-    def _new_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
-        call = Call(self._endpoint, self._form, kind, method, inputs, options)
+    def _new_call(
+        self,
+        kind: pb.CallKind,
+        method: str,
+        inputs: Inputs,
+        options: Options,
+        route: Route | None = None,
+    ) -> Call:
+        call = Call(route or self._endpoint, self._form, kind, method, inputs, options)
         call.owner = self
         return call
 
     def _store_call(self, kind: pb.CallKind, method: str, inputs: Inputs, options: Options) -> Call:
-        call = Call(self._store_route, self._form, kind, method, inputs, options)
-        call.owner = self
-        return call
+        return self._new_call(kind, method, inputs, options, self._store_route)
 
     def _connect(self, wait: float | None) -> None:
-        deadline = CURRENT.get()
-        patience, pause = deadline.within(wait or 0), 0.01
-        while True:
-            try:
-                self._endpoint.connect(deadline)
-                return
-            except Error as error:
-                if not isinstance(error, UnavailableError) or patience.is_over():
-                    errors.of_call(error)
-                    raise
-            time.sleep(min(pause, patience.remaining() or pause))
-            pause = min(2 * pause, 0.25)
+        try:
+            patiently(lambda: self._endpoint.connect(CURRENT.get()), wait)
+        except Error as error:
+            errors.of_call(error)
+            raise
 
     def loan(
         self,
@@ -79,7 +79,9 @@ class BaseClient:
     @property
     def gpu_lane(self) -> str:
         """How GPU tensors travel: "cuda-ipc", or through the "host". Asking may start CUDA."""
-        return "host" if self.lanes()["cuda-ipc"] else "cuda-ipc"
+        deadline = CURRENT.get()
+        why_not = self._endpoint.last_lane(deadline).why_no_cuda_ipc(deadline)
+        return "host" if why_not else "cuda-ipc"
 
     def lanes(self) -> dict[str, str]:
         """For each lane, why it is not used. The text is empty for those in use."""
@@ -105,8 +107,7 @@ class BaseClient:
 def client_arguments(
     address: Addresses, options: ConnectOptions
 ) -> tuple[Servers, str | None, DeviceLike | None]:
-    if unknown := options.keys() - ConnectOptions.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    check_keywords(options, ConnectOptions)
     if (lane := options.get("lane", "auto")) not in ("auto", *LANES):
         raise InvalidArgumentError(f"lane must be one of {('auto', *LANES)}, not {lane!r}")
     texts: Any = [address]

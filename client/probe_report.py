@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import platform
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import DeadlineExceededError, Error, UnavailableError, UnsupportedError
 from ..transport.limits import KiB, MiB
-from ..transport.version import PROTOCOL, VERSION
+from ..transport.version import versions
 from .client import Client
 from .lanes import LANES
 from .probe import Pace, Payload, describe_trip, echo_trip, measure
@@ -72,12 +71,7 @@ class Probe:
 
     def examine(self) -> None:
         report = self.report
-        versions = {
-            "tensorwire": VERSION,
-            "protocol": PROTOCOL,
-            "python": platform.python_version(),
-        }
-        report.client = {"versions": versions} | describe_host()
+        report.client = {"versions": versions()} | describe_host()
         try:
             client = self._approach.connect()
         finally:

@@ -17,7 +17,8 @@ from ..transport.errors import (
 )
 from ..transport.workers import WORKERS
 from .client import Client, connect
-from .probe_health import check_health, patiently
+from .patience import patiently
+from .probe_health import check_health
 from .settings import ConnectOptions, Settings
 
 # The HTTP/2 preface with empty settings. A server answers with a frame of its own settings.

@@ -1,11 +1,8 @@
 """The server that users hold."""
 
-import contextlib
-import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from ..transport import forks
@@ -14,12 +11,14 @@ from ..transport.deadline import NEVER
 from ..transport.device import DeviceLike
 from ..transport.errors import InvalidArgumentError
 from ..transport.form import Form
+from ..transport.keywords import check_keywords
 from ..transport.links.handshake import Issuer
 from .method import Method, MethodOptions
 from .seat import Seat
 from .service import Service
 from .settings import ServerOptions, Settings
 from .shm_front import ShmFront
+from .signals import sigterm_as_interrupt
 from .slots import Shape, Slot, Slots
 from .socket_front import SocketFront
 from .store import Store
@@ -115,8 +114,7 @@ class Server:
     def method(self, /, **options: Unpack[MethodOptions]) -> Callable[[F], F]: ...
     def method(self, function: Any = None, /, **options: Unpack[MethodOptions]) -> Any:
         """Serve a function. Use it as a decorator, with or without options."""
-        if unknown := options.keys() - MethodOptions.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_keywords(options, MethodOptions)
         if function is None:
             return lambda function: self.method(function, **options)
         self._service.add(Method.from_options(function, options))
@@ -167,6 +165,7 @@ class Server:
 
     def serve(self, grace: float = 25.0) -> None:
         """Start, and serve until `stop`, Ctrl-C or SIGTERM. The last two drain for `grace`."""
+        NEVER.within(grace)  # Refused now, and not when it is time to stop.
         try:
             with sigterm_as_interrupt():
                 self.start().wait()
@@ -202,26 +201,6 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-
-
-@contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pid = os.getpid()
-
-    def interrupt(number: int, frame: object) -> None:
-        if os.getpid() == pid:
-            raise KeyboardInterrupt
-        signal.signal(number, signal.SIG_DFL)  # A forked child ends as it would have.
-        signal.raise_signal(number)
-
-    previous = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 # A server that has started runs until it is stopped, whether or not its user still holds it.

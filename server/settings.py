@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from ..transport.address import Address
 from ..transport.encode import encode
 from ..transport.errors import InvalidArgumentError
+from ..transport.keywords import check_keywords
 from ..transport.limits import default_max_memory, parse_size
 from ..transport.security import TLS, bearer
 from .store import Store
@@ -34,8 +35,7 @@ class ServerOptions(TypedDict, total=False):
 
 class Settings:
     def __init__(self, address: str, options: ServerOptions) -> None:
-        if unknown := options.keys() - ServerOptions.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_keywords(options, ServerOptions)
         self.address = Address.parse(address)
         self.tls, self.store = options.get("tls"), options.get("store")
         if not isinstance(self.tls, TLS | None) or not isinstance(self.store, Store | None):

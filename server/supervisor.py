@@ -20,8 +20,8 @@ from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import Error, InvalidArgumentError, UnavailableError, UnsupportedError
 from .loading import App, check_count
 from .seat import Seat
-from .server import sigterm_as_interrupt
 from .settings import ServerOptions
+from .signals import sigterm_as_interrupt
 from .worker import Loaded, Plan, main
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # Before replacing a worker that did not last that long.

@@ -122,3 +122,10 @@ def test_stats_show_what_is_held_for_each_peer():
         stats = client.stats()
     assert (stats["held"], stats["calls"]) == (MiB, 0)
     assert [peer["pools"]["shared_in"]["in_use"] for peer in stats["peers"]] == [MiB]
+
+
+def test_serve_refuses_a_bad_grace_before_it_serves():
+    server = tw.Server(":0")
+    with pytest.raises(tw.InvalidArgumentError, match="number of seconds"):
+        server.serve(grace="5s")
+    assert server.address.endswith(":0")
