@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -58,7 +59,7 @@ class Method:
         self.output_specs: dict[str, declared.Spec] = {}
         # A caller must not override what a partial has bound.
         self._bound = set(function.keywords) if isinstance(function, partial) else set()
-        for parameter in inspect.signature(function).parameters.values():
+        for parameter in _signature(function).parameters.values():
             if parameter.name not in self._bound:
                 self._add(parameter)
         self._known = set(self.inputs)
@@ -150,9 +151,17 @@ class Method:
         }
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # There it would evaluate annotations, and some cannot be.
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def _code(function: Callable[..., Any]) -> Any:
     """The function inside partials, decorators and callable objects."""
-    target = inspect.unwrap(getattr(function, "func", function))
+    target = inspect.unwrap(function.func if isinstance(function, partial) else function)
     return target if inspect.isroutine(target) else target.__call__
 
 
@@ -163,8 +172,14 @@ def _annotated(function: Callable[..., Any], parameter: inspect.Parameter) -> tu
     try:
         hint = typing.get_type_hints(holder, names)["hint"]
     except Exception:  # A name that only a type checker imports, or not a type at all.
-        ours = _UNRESOLVED.match(str(parameter.annotation))
-        return tuple(kind for kind in (Context, Stream) if ours and kind.__name__ == ours[1])
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        return typing.get_args(hint)
-    return (typing.get_origin(hint) or hint,)
+        hint = parameter.annotation
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return tuple(map(_class_of, typing.get_args(hint) if is_union else [hint]))
+
+
+def _class_of(hint: Any) -> Any:
+    text = hint.__forward_arg__ if isinstance(hint, typing.ForwardRef) else hint
+    if not isinstance(text, str):
+        return typing.get_origin(hint) or hint
+    ours = _UNRESOLVED.match(text)
+    return ours and {"Context": Context, "Stream": Stream}.get(ours[1])

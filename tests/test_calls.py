@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -214,3 +215,65 @@ def test_a_signature_is_read_through_partials_and_unresolved_annotations():
         assert client.call("load", {"name": "a"}) == ("safe", "a", "shm")
         with pytest.raises(tw.InvalidArgumentError, match='takes no input "folder"'):
             client.call("load", {"name": "a", "folder": "other"})
+
+
+def test_a_stream_is_known_whatever_its_items_are_said_to_be():
+    def total(items: tw.Stream["Missing"]): ...  # noqa: F821
+    def maybe(items: tw.Stream[int] | None): ...
+
+    with tw.Server(":0") as server, tw.connect(server.address) as client:
+        server.method(total), server.method(maybe)
+        assert [about["kind"] for about in client.describe()["methods"].values()] == ["duplex"] * 2
+
+
+def test_a_callable_object_is_read_by_its_call_whatever_else_it_has():
+    class Model:
+        func = "relu"  # A partial has one of these too.
+
+        def __call__(self, n):
+            yield from range(n)
+
+    with tw.Server(":0") as server, tw.connect(server.address) as client:
+        server.method(Model(), name="plain")
+        server.method(functools.partial(Model(), n=3), name="bound")
+        assert {about["kind"] for about in client.describe()["methods"].values()} == {"stream"}
+        assert list(client.stream("plain", {"n": 3})) == list(client.stream("bound")) == [0, 1, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14")
+def test_a_deferred_annotation_may_name_what_only_a_type_checker_imports():
+    def load(x: torch.Tensor, ctx: Context | None, items: tw.Stream[Missing]):  # noqa: F821
+        yield x, ctx.lane, list(items)
+
+    with tw.Server(":0") as server, tw.connect(server.address) as client:
+        server.method(load)
+        with client.duplex("load", {"x": 1}) as stream:
+            stream.done_sending()
+            assert list(stream) == [(1, "shm", [])]
+
+
+def test_an_exception_that_cannot_be_printed_is_still_a_remote_error(lane):
+    class Unprintable(Exception):
+        def __str__(self):
+            return self.forgotten
+
+    def fail():
+        raise Unprintable
+
+    with tw.Server(":0") as server, tw.connect(server.address, lane=lane) as client:
+        server.method(fail)
+        with pytest.raises(tw.RemoteError, match=r"^Unprintable: "):
+            client.call("fail")
+
+
+def test_a_misspelled_option_is_refused_with_those_that_there_are(server):
+    with tw.connect(server.address) as client:
+        for attempt, right in (
+            (lambda: tw.Server(tokn="t"), "token"),
+            (lambda: tw.Server().method(print, tokn=2), "concurrency"),
+            (lambda: tw.connect(server.address, tokn="t"), "token"),
+        ):
+            with pytest.raises(TypeError, match=rf"'tokn' \(there are: .*{right}"):
+                attempt()
+        with pytest.raises(TypeError, match="'timeot'"):
+            client.call("context", timeot=1)

@@ -82,7 +82,11 @@ class RemoteError(Error):
     @classmethod
     def of(cls, cause: BaseException) -> "RemoteError":
         name = type(cause).__name__
-        error = cls(f"{name}: {cause}", may_have_run=True)
+        try:
+            text = str(cause)
+        except Exception:  # Its __str__ is the handler's code too.
+            text = "(its message cannot be read)"
+        error = cls(f"{name}: {text}", may_have_run=True)
         error.type_name = name
         return error
 
