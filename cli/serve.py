@@ -77,6 +77,8 @@ def serve(
         _supervise(app, target, workers, settings, grace)
         return
     server = tw.Server() if app is None else _load(app)
+    if "store" in settings:
+        settings["store"] = _adjusted(server, settings["store"], bool(store), bool(keep))
     server.configure(**settings)
     unwind_on_sigterm()
     with server:
@@ -84,6 +86,17 @@ def serve(
         if server.metrics_address is not None:
             say(f"metrics on http://{server.metrics_address}/metrics")
         server.serve(grace)
+
+
+def _adjusted(server: "tw.Server", asked: "tw.Store", limit: bool, keep: bool) -> "tw.Store":
+    """The application's own store keeps what it holds, and the setting that has no flag."""
+    try:
+        own = server.store
+    except tw.UnsupportedError:
+        return asked
+    own.limit = asked.limit if limit else own.limit
+    own.keep = asked.keep if keep else own.keep
+    return own
 
 
 def _supervise(

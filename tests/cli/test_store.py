@@ -6,6 +6,7 @@ import zlib
 
 import ml_dtypes
 import numpy as np
+import pytest
 import safetensors.numpy
 import tensorwire as tw
 from tensorwire.cli import safetensors_format
@@ -75,3 +76,22 @@ def test_serve_names_what_is_wrong(tmp_path):
     assert f"division by zero ({app}, line 2)" in fails(1, "serve", app)
     assert "it has: server" in fails(2, "serve", "tests.apps.cli:other")
     assert "is empty" in fails(2, "serve", "--address", ":0", env={"TENSORWIRE_TOKEN": ""})
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept", "limit"),
+    [(("--keep", 3), [1, 2, 3], "1 MiB"), (("--store", "2MiB"), [2, 3], "2 MiB")],
+)
+def test_a_flag_changes_one_setting_of_the_applications_store(tmp_path, flags, kept, limit):
+    (app := tmp_path / "app.py").write_text(
+        "import tensorwire as tw\n"
+        "server = tw.Server(':0', store=tw.Store('1MiB', keep=2))\n"
+        "server.store.put('loaded', 'at import')\n"
+    )
+    with Serving(app, *flags) as server, tw.connect(server.address) as client:
+        assert client.get("loaded") == "at import"
+        for version in range(3):
+            client.put("k", version)
+        assert client.keys()["k"]["versions"] == kept
+        with pytest.raises(tw.ResourceExhaustedError, match=f" of {limit} in use"):
+            client.put("large", np.ones(3 << 20, np.uint8))
