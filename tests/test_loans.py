@@ -5,10 +5,10 @@ import asyncio
 import numpy as np
 import pytest
 import tensorwire as tw
-import torch
 from tensorwire.transport.links import shm
 
 from .harness import MiB, ServerProcess, assert_same, echo, eventually, run_script, served
+from .optional import torch
 from .test_faults import FORK
 
 

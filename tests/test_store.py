@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorwire as tw
-import torch
 from hypothesis import given, settings
 from tensorwire.client.lanes import LANES
 from tensorwire.transport.memory.vault import Vault
@@ -28,6 +27,7 @@ from .harness import (
     start_script,
     system_shared_memory,
 )
+from .optional import torch
 from .test_faults import FORK
 from .test_values import VALUES
 
