@@ -2,8 +2,9 @@
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from ..transport.deadline import NEVER
 from ..transport.errors import DeadlineExceededError, UnavailableError
-from .channel import DirectChannel
+from .channel import DirectChannel, ask
 from .settings import Settings
 
 
@@ -11,12 +12,12 @@ def check_health(settings: Settings, timeout: float) -> None:
     """Raises UnavailableError unless the server is ready."""
     channel = DirectChannel(settings)
     try:
-        reply = channel.open("/grpc.health.v1.Health/Check", b"", timeout).recv()
+        reply = ask(channel, "/grpc.health.v1.Health/Check", b"", NEVER.within(timeout))
     except DeadlineExceededError:
         raise UnavailableError(f"{settings.address} gave no answer in {timeout:g} s") from None
     except UnavailableError as error:
         raise UnavailableError(f"cannot connect to {settings.address}: {error}") from None
     finally:
         channel.close()
-    if HealthCheckResponse.FromString(reply or b"").status != HealthCheckResponse.SERVING:
+    if HealthCheckResponse.FromString(reply).status != HealthCheckResponse.SERVING:
         raise UnavailableError(f"{settings.address} says that it is not ready")
