@@ -3,6 +3,7 @@
 It ticks only while some chore has work left, so an idle process never wakes.
 """
 
+import contextlib
 import logging
 import selectors
 import socket
@@ -14,7 +15,8 @@ from functools import partial
 from time import monotonic
 
 from . import forks
-from .workers import settle
+from .shortage import no_socket
+from .workers import settle, start_thread
 
 TICK = 0.1
 # A pool gives back what went unused for a whole period of this many seconds.
@@ -56,18 +58,19 @@ class Steward:
 
     def start(self) -> None:
         """Whatever will later need the steward calls this first: a finalizer cannot."""
-        if self._thread is None:
-            ear, bell = map(forks.own, socket.socketpair())
-            with forks.LOCK:
-                if self._thread is None:
-                    self._selector = selectors.DefaultSelector()
+        if self._thread is not None:
+            return
+        with forks.LOCK, contextlib.ExitStack() as undo:
+            if self._thread is None:
+                try:
+                    ear, bell = (undo.enter_context(forks.own(s)) for s in socket.socketpair())
+                    self._selector = undo.enter_context(selectors.DefaultSelector())
                     self._selector.register(ear, selectors.EVENT_READ, partial(ear.recv, 4096))
-                    self._bell = bell
-                    self._thread = threading.Thread(None, self._run, "tensorwire", daemon=True)
-                    self._thread.start()
-                    return
-            ear.close()
-            bell.close()
+                except OSError as error:
+                    raise no_socket(error) from None
+                self._bell = bell
+                self._thread = start_thread("tensorwire", self._run)
+                undo.pop_all()
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -103,7 +106,8 @@ class Steward:
             try:
                 due = self._turn(due)
             except Exception:
-                _log.exception("housekeeping failed")
+                with contextlib.suppress(MemoryError):
+                    _log.exception("housekeeping failed")
 
     def _turn(self, due: float) -> float:
         """A function of its own, so that no local keeps anything alive through the sleep."""

@@ -1,6 +1,7 @@
 """Threads that start when work would otherwise wait, and end when they have been idle."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -10,11 +11,22 @@ from typing import Any, ParamSpec, TypeVar
 
 from . import forks
 from .errors import Error, ResourceExhaustedError, summary
+from .shortage import no_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
+HandOver = Callable[[Callable[[], object]], object]
 
 _IDLE_SECONDS = 2.0
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    try:
+        thread = threading.Thread(None, target, name, arguments, daemon=True)
+        thread.start()
+    except RuntimeError as error:
+        raise no_thread(error) from None
+    return thread
 
 
 class Workers(Executor):
@@ -26,22 +38,27 @@ class Workers(Executor):
         forks.in_child(self, lambda workers: workers._idle.clear())
 
     def start(self, job: Callable[[], object]) -> None:
+        self.reserve()(job)
+
+    def start_or_run(self, job: Callable[[], object]) -> None:
+        """For work that must be done and ends by itself: without a thread, it is done here."""
         try:
-            self._idle.pop().put(job)
+            hand_over = self.reserve()
+        except ResourceExhaustedError:
+            hand_over = operator.call
+        hand_over(job)
+
+    def reserve(self) -> HandOver:
+        """A thread that waits for one job, as the function that must then give it that."""
+        try:
+            return self._idle.pop().put
         except IndexError:
             inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-            inbox.put(job)
-            thread = threading.Thread(None, self._work, "tensorwire-worker", (inbox,), daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                raise ResourceExhaustedError(f"cannot start a thread: {error}") from None
+        start_thread("tensorwire-worker", self._work, inbox)
+        return inbox.put
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self.start(partial(settle, [future], partial(fn, *args, **kwargs)))
-        return future
+        return run_by(self.start, partial(fn, *args, **kwargs))
 
     def _work(self, inbox: SimpleQueue[Callable[[], object]]) -> None:
         while True:
@@ -55,6 +72,13 @@ class Workers(Executor):
                 job()
                 del job
                 self._idle.append(inbox)
+
+
+def run_by(hand_over: HandOver, work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    hand_over(partial(settle, [future], work))
+    return future
 
 
 def settle(future: list[Future[Any]], work: Callable[[], object]) -> None:

@@ -108,6 +108,10 @@ class Arena(Home):
                 return self._current
         return None
 
+    def reap(self) -> None:
+        with forks.LOCK:
+            self._reap()
+
     def _reap(self) -> None:
         while self.released:
             self._give(self.released.popleft())
@@ -163,7 +167,7 @@ class Arena(Home):
             return
         segment.untidy = floor > 0
         if ranges := segment.free.cut(floor, segment.touched):
-            WORKERS.start(lambda: self._discard_all(segment, ranges))
+            WORKERS.start_or_run(lambda: self._discard_all(segment, ranges))
         segment.touched = min(segment.touched, floor)
 
     def _discard_all(self, segment: Segment, ranges: list[tuple[int, int]]) -> None:

@@ -3,14 +3,17 @@
 import mmap
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import forks
+from ..deadline import NEVER, Deadline
 from ..errors import ResourceExhaustedError
 from ..limits import format_size
 from ..steward import Chore
+from .transfers import TRANSFERS
 
 PAGE = mmap.PAGESIZE
 # A block's id is (segment << SEGMENT_SHIFT) | offset.
@@ -43,19 +46,27 @@ class Budget:
         self.take(())
         return self._held
 
-    def take(self, sizes: Sequence[int]) -> None:
+    def take(self, sizes: Sequence[int], deadline: Deadline = NEVER) -> int:
+        """Returns the bytes taken. It waits only for room that a stalled peer holds."""
         size = 0
         for part in sizes:
             size += part + -part % PAGE
+        if self._try(size) and not TRANSFERS.make_room(self, partial(self._try, size), deadline):
+            raise ResourceExhaustedError(
+                f"no room for {format_size(size)}: the receiver holds "
+                f"{format_size(self._held)}, and its max_memory is {format_size(self.limit)}"
+            )
+        return size
+
+    def _try(self, size: int) -> int:
+        """Take `size` bytes, or return how many are lacking."""
         with forks.LOCK:
             while self.returned:
                 self._held -= self.returned.popleft()
             if self._held + size > self.limit:
-                raise ResourceExhaustedError(
-                    f"no room for {format_size(size)}: the receiver holds "
-                    f"{format_size(self._held)}, and its max_memory is {format_size(self.limit)}"
-                )
+                return self._held + size - self.limit
             self._held += size
+            return 0
 
 
 class Home(Chore):
