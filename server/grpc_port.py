@@ -1,30 +1,32 @@
 """The gRPC server itself: its port, who may call it, health and reflection."""
 
 import hmac
+import operator
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..transport import forks
 from ..transport.address import Address
 from ..transport.deadline import Deadline
-from ..transport.errors import UnavailableError
+from ..transport.errors import Error, UnauthenticatedError, UnavailableError
 from ..transport.inference_wire import MAX_MESSAGE
+from ..transport.links import handshake
 from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
 from ..transport.security import TLS
-from ..transport.workers import WORKERS
+from ..transport.shortage import max_descriptors, no_thread
+from ..transport.workers import WORKERS, HandOver, run_by
+from . import health
 from .service import going_away
 
-_OPTIONS = [
-    *OPTIONS,
-    ("grpc.http2.max_ping_strikes", 0),
-]
-_CONNECT, _CHECK = f"/{SERVICE}/Connect", f"/{health.SERVICE_NAME}/Check"
+_IDLE_SECONDS = 60  # A connection without an RPC is then closed. Its client makes a new one.
+_CONNECT, _HEALTH = f"/{SERVICE}/Connect", f"/{health.SERVICE}/"
 _FLUSH_SECONDS = 0.5
 _QUIET_SECONDS, _LONGEST_LINGER = 0.1, 1.0
 
@@ -34,25 +36,31 @@ class GrpcPort:
 
     def __init__(self, authorization: str | None, max_memory: int, shared: bool = False) -> None:
         forks.grpc_started = True
-        guards = [] if authorization is None else [_TokenGuard(authorization)]
-        # Off unless it is meant, or a second server would bind the same port in silence.
-        settings = dict(_OPTIONS) | {"grpc.so_reuseport": int(shared)}
+        settings = dict(OPTIONS) | {
+            "grpc.http2.max_ping_strikes": 0,
+            # Off unless it is meant, or a second server would bind the same port in silence.
+            "grpc.so_reuseport": int(shared),
+            "grpc.server_handshake_timeout_ms": int(1000 * handshake.SECONDS),
+            "grpc.max_connection_idle_ms": int(1000 * _IDLE_SECONDS),
+            # Strangers must leave descriptors for the clients that are connected, and for handlers.
+            "grpc.max_allowed_incoming_connections": max_descriptors() * 3 // 4,
+        }
         # Triton's clients send all in one message. But the limit is one for all RPCs, so with a
         # token it stays low: health takes messages from anybody.
         if authorization is None:
             settings["grpc.max_receive_message_length"] = min(MAX_FRAME + max_memory, MAX_MESSAGE)
         options = list(settings.items())
-        self._door = _Door()
-        self._server = grpc.server(WORKERS, [self._door], guards, options)  # type: ignore[arg-type]
-        self._health = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._listed = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._door = door = _Door(authorization)
+        self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
+        self._health = health.Health()
+        self._listed = [reflection.SERVICE_NAME]
+        self.add(health.SERVICE, self._health.handlers)
 
     def add(self, service: str, handlers: Mapping[str, Any], listed: bool = True) -> None:
         """`listed` shows the service in reflection, which needs its descriptor under that name."""
         handler = grpc.method_handlers_generic_handler(service, dict(handlers))
         self._server.add_generic_rpc_handlers([handler])
-        self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        self._health.services.add(service)
         self._listed += [service] * listed
 
     def bind(self, address: Address, tls: TLS | None) -> Address:
@@ -71,11 +79,14 @@ class GrpcPort:
 
     def start(self) -> None:
         reflection.enable_server_reflection(self._listed, self._server)
-        self._server.start()
+        try:
+            self._server.start()
+        except RuntimeError as error:
+            raise no_thread(error) from None
 
     def turn_away(self) -> None:
         """Fail health checks and set-ups. Calls still get in, to be told that they never ran."""
-        self._health.enter_graceful_shutdown()
+        self._health.stop_serving()
         self._door.closing = True
 
     def drain(self, deadline: Deadline) -> None:
@@ -86,44 +97,62 @@ class GrpcPort:
         deadline = deadline.within(_LONGEST_LINGER)
         while time.monotonic() < self._door.last_call + _QUIET_SECONDS and not deadline.is_over():
             time.sleep(0.005)
-        self._server.stop(threading.TIMEOUT_MAX)
+        self._stop_after(threading.TIMEOUT_MAX)
 
     def stop(self) -> None:
         """Cancel what is left, such as health watches, once the last replies are out."""
-        self._server.stop(_FLUSH_SECONDS).wait()
+        if not self._stop_after(_FLUSH_SECONDS).wait(2 * _FLUSH_SECONDS):
+            self._server.stop(None)
+
+    def _stop_after(self, seconds: float) -> threading.Event:
+        try:
+            return self._server.stop(seconds)
+        except RuntimeError:  # It has begun to stop, but has no thread to time that with.
+            return threading.Event()
 
 
-class _Door(grpc.GenericRpcHandler):
-    """Sees every RPC before the services do."""
+class _Door(grpc.ServerInterceptor, Executor):
+    """Sees every RPC before the services do, and finds it a thread or refuses it.
+
+    grpcio's one serving thread calls `intercept_service`, and then `submit`. An exception from
+    the second would end that thread, and the port would never answer again.
+    """
 
     closing = False
     last_call = -_QUIET_SECONDS
 
-    def service(self, details: Any) -> Any:
-        if details.method == _CONNECT:
-            return grpc.stream_stream_rpc_method_handler(_send_away) if self.closing else None
-        if details.method != _CHECK:
-            self.last_call = time.monotonic()
-        return None
-
-
-def _send_away(requests: object, context: Any) -> None:
-    context.abort(grpc.StatusCode.UNAVAILABLE, str(going_away()))
-
-
-class _TokenGuard(grpc.ServerInterceptor):
-    def __init__(self, authorization: str) -> None:
-        self._expected = authorization.partition(" ")[2].encode()
-        self._refusal: Any = grpc.stream_stream_rpc_method_handler(_refuse)
+    def __init__(self, authorization: str | None) -> None:
+        self._token = None if authorization is None else authorization.partition(" ")[2].encode()
+        self._hand_over: HandOver = operator.call
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        header = dict(details.invocation_metadata).get("authorization", "")
-        scheme, _, token = header.partition(" ")
-        known = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._expected)
-        if known or details.method.startswith(f"/{health.SERVICE_NAME}/"):
-            return continuation(details)
-        return self._refusal
+        try:
+            self._check(details)
+            if (handler := continuation(details)) is not None:
+                self._hand_over = WORKERS.reserve()
+        except Error as error:
+            refuse = partial(_refuse, error.code, str(error))
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return handler
+
+    def _check(self, details: Any) -> None:
+        if details.method.startswith(_HEALTH):
+            return
+        if self._token is not None:
+            header = dict(details.invocation_metadata).get("authorization", "")
+            scheme, _, token = header.partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(), self._token):
+                raise UnauthenticatedError("the token is missing or wrong")
+        if details.method != _CONNECT:
+            self.last_call = time.monotonic()
+        elif self.closing:
+            raise going_away()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """A refusal waits for nothing, so it runs right here."""
+        hand_over, self._hand_over = self._hand_over, operator.call
+        return run_by(hand_over, partial(fn, *args, **kwargs))
 
 
-def _refuse(requests: object, context: Any) -> None:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+def _refuse(code: grpc.StatusCode, message: str, requests: object, context: Any) -> None:
+    context.abort(code, message)

@@ -13,12 +13,15 @@ from ..transport.deadline import NEVER
 from ..transport.errors import Error, InvalidArgumentError, UnavailableError
 from ..transport.links.handshake import Handshake
 from ..transport.links.sockets import SocketLink
+from ..transport.shortage import max_descriptors, no_memory
 from ..transport.steward import STEWARD, Chore
 from ..transport.workers import WORKERS
 from .dispatch import Dispatch, failure
+from .lobby import Lobby
 from .service import Service, going_away
 
-_MAX_UNPROVEN = 256  # Past this many sockets in their handshake, the oldest is dropped.
+_MAX_UNPROVEN = 256
+_COMPLAIN_EVERY = 10.0
 _BACKLOG = 4096
 _PARTING_SECONDS = 0.25
 _log = logging.getLogger("tensorwire")
@@ -32,7 +35,9 @@ class SocketFront(Chore):
         self.offer = pb.LaneOffer(lane=self.lane)
         self._listeners: list[socket.socket] = []
         self._paused: list[socket.socket] = []
-        self._unproven: dict[socket.socket, None] = {}
+        self._spare: socket.socket | None = None
+        self._next_complaint = 0.0
+        self._unproven = Lobby(min(_MAX_UNPROVEN, max_descriptors() // 4))
         self._links: set[SocketLink] = set()
         self._idle: set[SocketLink] = set()
 
@@ -49,31 +54,46 @@ class SocketFront(Chore):
 
     def listen(self, sock: socket.socket) -> None:
         sock.listen(_BACKLOG)
+        self._spare = self._spare or forks.own(sock.dup())
         self._listeners.append(forks.own(sock))
         STEWARD.watch(sock, partial(self._accept, sock))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
-            sock = self._prepare(forks.own(listener.accept()[0]))
+            sock = forks.own(listener.accept()[0])
         except (BlockingIOError, ConnectionError):
             return
-        except OSError as error:  # Out of descriptors. The listener stays readable, so rest it.
-            _log.warning("cannot accept a connection: %s", error)
+        except OSError as error:
+            self._complain(error)
+            self._turn_away(listener)
+            return
+        try:
+            sock = self._prepare(sock)
+            self._unproven.enter(sock, partial(sock.shutdown, socket.SHUT_RDWR))
+            WORKERS.start(partial(self._serve, sock))
+        except (Error, OSError, MemoryError) as error:
+            if not isinstance(error, OSError):  # That is a caller which has left already.
+                self._complain(error)
+            self._unproven.leave(sock)
+            sock.close()
+
+    def _complain(self, error: Exception) -> None:
+        if time.monotonic() > self._next_complaint:
+            self._next_complaint = time.monotonic() + _COMPLAIN_EVERY
+            _log.warning("cannot take a connection to the %s lane: %r", self.lane, error)
+
+    def _turn_away(self, listener: socket.socket) -> None:
+        """Out of descriptors. One is kept spare so that a caller finds out, and does not wait."""
+        try:
+            if self._spare is not None:
+                self._spare.close()
+            listener.accept()[0].close()
+        except OSError:  # The listener stays readable, so rest it.
             STEWARD.unwatch(listener)
             self._paused.append(listener)
             self.enlist()
-            return
-        if len(self._unproven) >= _MAX_UNPROVEN:
-            oldest = next(iter(self._unproven.copy()), sock)
-            self._unproven.pop(oldest, None)
-            with contextlib.suppress(OSError):
-                oldest.shutdown(socket.SHUT_RDWR)
-        self._unproven[sock] = None
-        try:
-            WORKERS.start(partial(self._serve, sock))
-        except Error:
-            self._unproven.pop(sock, None)
-            sock.close()
+        with contextlib.suppress(OSError):
+            self._spare = forks.own(listener.dup())
 
     def tend(self, now: float) -> bool:
         while self._paused:
@@ -85,17 +105,20 @@ class SocketFront(Chore):
     def _serve(self, sock: socket.socket) -> None:
         try:
             link, peer = self._admit(sock)
-        except (Error, OSError):
+        except (Error, OSError, MemoryError):
             sock.close()
             return
         else:
             self._links.add(link)
         finally:
-            self._unproven.pop(sock, None)
+            self._unproven.leave(sock)
         try:
             while self._serve_one(link, peer):
                 pass
-        except Error:  # The link broke in a call. Its client finds that out for itself.
+        except (
+            Error,
+            MemoryError,
+        ):  # The link broke in a call. Its client finds that out for itself.
             pass
         finally:
             self._links.discard(link)
@@ -111,8 +134,11 @@ class SocketFront(Chore):
                 raise InvalidArgumentError("a call must start with a request")
         except Error as error:
             # If a request is on its way just now, this tells its sender that it never ran.
-            gone = isinstance(error, UnavailableError)
+            gone = isinstance(error, UnavailableError) and self.service.draining
             link.send(failure(going_away() if gone else error), NEVER.within(0))
+            return False
+        except MemoryError as error:
+            link.send(failure(no_memory("server", error)), NEVER.within(0))
             return False
         finally:
             self._idle.discard(link)
@@ -149,6 +175,8 @@ class SocketFront(Chore):
         for listener in listeners:
             STEWARD.unwatch(listener)
             listener.close()
+        if self._spare is not None:
+            self._spare.close()
 
     def stop(self) -> None:
         # A link between two calls is about to say that the next never ran. Cut off, it could not.

@@ -7,7 +7,6 @@ from typing import Any
 from ..transport.address import Address
 from ..transport.deadline import NEVER
 from ..transport.errors import UnavailableError
-from ..transport.links.handshake import SECONDS
 from ..transport.links.sockets import SocketLink
 from ..transport.links.tcp import TcpLink, tune
 from ..transport.links.tls import TlsSocket
@@ -44,7 +43,7 @@ class TcpFront(SocketFront):
 
     def _admit(self, sock: Any) -> tuple[SocketLink, str]:
         if self._tls is not None:
-            sock.negotiate(NEVER.within(SECONDS))
+            sock.negotiate(NEVER)
         handshake = self.handshake(sock)
         handshake.answer(self.service.issuer)
         peer = Address(*sock.getpeername()[:2])

@@ -12,12 +12,12 @@ from ...transport import forks
 from ...transport.address import Address
 from ...transport.deadline import Deadline
 from ...transport.errors import DeadlineExceededError, UnavailableError
-from ...transport.links.handshake import SECONDS, Handshake
+from ...transport.links.handshake import SECONDS, Handshake, explained
 from ...transport.links.link import Link
-from ...transport.links.sockets import lost
 from ...transport.links.tcp import TcpLink, tune
 from ...transport.links.tls import TlsSocket
 from ...transport.links.waiting import Waiter
+from ...transport.shortage import is_shortage, no_socket
 from .lane import Lane, Setup
 
 # Closing resets the connection. A plain close would queue behind data that the server is not
@@ -50,19 +50,16 @@ class TcpLane(Lane):
         sock: Any = self._dial(deadline, patience)
         step = deadline.within(min(SECONDS, 4 * patience + 0.25))
         try:
-            tune(sock)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
-            if (tls := self.setup.settings.tls) and self._tls:
-                sock = TlsSocket(sock, self._tls, tls.server_name or self._address.host)
-                sock.negotiate(step)
-            Handshake(sock, self.name, step).dial(self.setup.offer)
+            with explained(f"the data port {self._address}", deadline):
+                tune(sock)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+                if (tls := self.setup.settings.tls) and self._tls:
+                    sock = TlsSocket(sock, self._tls, tls.server_name or self._address.host)
+                    sock.negotiate(step)
+                Handshake(sock, self.name, step).dial(self.setup.offer)
             return TcpLink(sock)
-        except BaseException as error:
+        except BaseException:
             sock.close()
-            if isinstance(error, DeadlineExceededError) and not deadline.is_over():
-                raise UnavailableError(f"the data port {self._address} stays silent") from None
-            if isinstance(error, OSError):
-                raise lost(error) from None
             raise
 
     def _dial(self, deadline: Deadline, patience: float) -> socket.socket:
@@ -79,6 +76,8 @@ class TcpLane(Lane):
                     deadline.check()
                     code = errno.ETIMEDOUT
                 except OSError as error:
+                    if is_shortage(error):
+                        raise no_socket(error) from None
                     code = error.errno or errno.EIO
                 if not code:
                     self._hosts = [host]  # Later sockets must reach the same replica.

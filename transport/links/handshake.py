@@ -3,9 +3,14 @@
 The secret never travels here, so a process that squats on the address learns nothing.
 """
 
+import contextlib
+import errno
 import hmac
+import os
 import select
 import socket
+import ssl
+from collections.abc import Iterator
 from secrets import token_bytes
 
 from google.protobuf.message import DecodeError
@@ -13,12 +18,35 @@ from google.protobuf.message import DecodeError
 from ...protos import tensorwire_pb2 as pb
 from .. import forks
 from ..deadline import Deadline
-from ..errors import ResourceExhaustedError, UnauthenticatedError
+from ..errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    UnauthenticatedError,
+    UnavailableError,
+)
 from ..memory.notices import receive_with_fd
+from ..shortage import is_shortage, no_socket
 from .sockets import lost
 from .waiting import Waiter
 
 SECONDS = 10.0  # The longest that a socket may take to prove itself.
+
+
+@contextlib.contextmanager
+def explained(place: str, deadline: Deadline) -> Iterator[None]:
+    """Around a client's handshakes with `place`. `deadline` is that of its call."""
+    try:
+        yield
+    except DeadlineExceededError:
+        deadline.check()
+        raise UnavailableError(f"{place} stays silent") from None
+    except (ConnectionError, ssl.SSLEOFError, UnavailableError):
+        raise UnavailableError(
+            f"the connection to {place} was lost in the handshake: "
+            "the server may be stopping, or out of descriptors or threads"
+        ) from None
+    except OSError as error:
+        raise no_socket(error) if is_shortage(error) else lost(error) from None
 
 
 class Issuer:
@@ -74,8 +102,16 @@ class Handshake:
         self._readable.sleep(self._deadline)
         data, fds = receive_with_fd(self._sock, 1)
         if not fds:
-            raise ResourceExhaustedError("out of file descriptors") if data else lost()
-        return forks.own(socket.socket(fileno=fds[0]))
+            raise no_socket(OSError(errno.EMFILE, os.strerror(errno.EMFILE))) if data else lost()
+        try:
+            sock = socket.socket(fileno=fds[0])
+        except OSError:
+            os.close(fds[0])
+        else:
+            if (sock.family, sock.type) == (socket.AF_UNIX, socket.SOCK_SEQPACKET):
+                return forks.own(sock)
+            sock.close()
+        raise InvalidArgumentError("the server passed something other than a control socket")
 
     def _proof(self, secret: bytes, role: str, nonces: bytes) -> bytes:
         # With the lane in it, a proof cannot be relayed from a Unix socket to the data port.
