@@ -13,7 +13,7 @@ from ..transport import forks
 from ..transport.deadline import NEVER
 from ..transport.errors import InvalidArgumentError, UnavailableError
 from ..transport.links.session import Session, peer_credentials
-from ..transport.links.shm import ShmLink
+from ..transport.links.shm_copying import shm_link
 from ..transport.links.sockets import SocketLink
 from ..transport.memory import memfd
 from .service import Service
@@ -85,7 +85,7 @@ class ShmFront(SocketFront):
                 self._sessions[key] = peer, session
                 handshake.welcome(key)
                 handshake.send_socket(theirs)
-        return ShmLink(sock, session), peer
+        return shm_link(sock, session), peer
 
     def drain(self) -> None:
         super().drain()

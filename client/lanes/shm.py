@@ -7,13 +7,13 @@ import sys
 
 from ...transport import forks
 from ...transport.deadline import Deadline
-from ...transport.errors import ResourceExhaustedError, UnavailableError, printable
+from ...transport.errors import UnavailableError, printable
 from ...transport.limits import default_max_memory
-from ...transport.links.handshake import SECONDS, Handshake
+from ...transport.links.handshake import SECONDS, Handshake, explained
 from ...transport.links.link import Link
 from ...transport.links.session import Session, peer_credentials
-from ...transport.links.shm import ShmLink
-from ...transport.links.sockets import lost
+from ...transport.links.shm_copying import shm_link
+from ...transport.shortage import no_socket
 from ...transport.steward import STEWARD
 from .lane import Lane, Setup
 
@@ -40,26 +40,26 @@ class ShmLane(Lane):
     def _open(self, deadline: Deadline) -> Link:
         sock = self._dial(deadline)
         try:
-            handshake = Handshake(sock, self.name, deadline)
-            self._session_id = handshake.dial(self.setup.offer, self._session_id)
-            if self.session is None:
-                uid, limit = peer_credentials(sock)[1], default_max_memory() // 2
-                self.session = Session(handshake.recv_socket(), uid, limit, self.retire)
-            return ShmLink(sock, self.session)
-        except BaseException as error:
+            with explained("the server's Unix socket", deadline):
+                handshake = Handshake(sock, self.name, deadline)
+                self._session_id = handshake.dial(self.setup.offer, self._session_id)
+                if self.session is None:
+                    uid, limit = peer_credentials(sock)[1], default_max_memory() // 2
+                    self.session = Session(handshake.recv_socket(), uid, limit, self.retire)
+            return shm_link(sock, self.session)
+        except BaseException:
             sock.close()
-            if isinstance(error, OSError):
-                raise lost(error) from None
             raise
 
     def _dial(self, deadline: Deadline) -> socket.socket:
+        patience = min(SECONDS, max(deadline.check(), 1.0))
         for path in self._paths:
             try:
                 sock = forks.own(socket.socket(socket.AF_UNIX))
             except OSError as error:
-                raise ResourceExhaustedError(f"cannot open a socket: {error}") from None
+                raise no_socket(error) from None
             try:
-                sock.settimeout(min(SECONDS, max(deadline.check(), 1.0)))
+                sock.settimeout(patience)
                 sock.connect(path)
             except (OSError, ValueError) as error:
                 sock.close()

@@ -5,22 +5,28 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterable
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ...protos import tensorwire_pb2 as pb
 from .. import forks, usage
-from ..errors import Error, UnavailableError
+from ..errors import Error, InvalidArgumentError, UnavailableError
 from ..gpu.ipc import Ipc
 from ..memory.block import BORROWED, FIRST_LENT, ON_GPU, SEGMENT_SHIFT
 from ..memory.borrowed import Borrowed
-from ..memory.inbound import Inbound
+from ..memory.inbound import MAX_REPORTS, Inbound
 from ..memory.lent import Lent
 from ..memory.notices import Notices
 from ..memory.outbound import Outbound
 from ..memory.vault import Shares
-from ..steward import STEWARD
+from ..steward import STEWARD, TICK, Chore
 from ..workers import WORKERS
+
+# The steward serves all peers, so the notices of one get only this share of its time.
+_SHARE_OF_TICK = 0.2 * TICK
+_NOTICES_A_TURN = 16
 
 
 def peer_credentials(sock: socket.socket) -> tuple[int, int]:
@@ -36,7 +42,7 @@ def is_same_user(uid: int) -> bool:
     )
 
 
-class Session:
+class Session(Chore):
     """It ends in two steps, so that a frame which has been sent can always still be read.
 
     Each side shuts its half of the control socket once it is closing and has no links left.
@@ -49,15 +55,17 @@ class Session:
         self.same_user = is_same_user(uid)
         self.notices = Notices(control)
         self.outbound = Outbound(self.notices, limit)
-        self.inbound = Inbound(self.notices)
+        self.inbound = Inbound(self.notices, self.same_user)
         self.lent = Lent(self.notices, limit)
         self.shares = Shares(self.notices)
-        self.borrowed = Borrowed(self.notices)
+        self.borrowed = Borrowed(self.notices, self.same_user)
         self.shares_in_place = False  # Until then, every report is for `outbound`.
         self.ipc = Ipc(self.notices)
         self.ended = threading.Event()
         self._on_closing: Callable[[], object] | None = on_closing
         self._links = 0
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._spent = self._tick_end = 0.0  # On its notices, in this tick.
         self._closing = self._shut = self._peer_shut = False
         STEWARD.watch(control, self._on_readable)
 
@@ -79,11 +87,22 @@ class Session:
             else:
                 self.outbound.give_back((report,))
 
-    def attach(self, even_if_closing: bool = False) -> None:
-        """Keep the session open: for a link, or for a tensor in the peer's GPU memory."""
+    def take_reports(self, reports: Sequence[int]) -> None:
+        """From the peer, whose false ones must not pile up until the next tick."""
+        if len(reports) > MAX_REPORTS:
+            raise InvalidArgumentError(f"{MAX_REPORTS} blocks may be reported at once, no more")
+        self.give_back(reports)
+        if len(self.outbound.released) + len(self.lent.released) > MAX_REPORTS:
+            self.outbound.reap()
+            self.lent.reap()
+
+    def attach(self, sock: socket.socket | None = None) -> None:
+        """Keep the session open: for a link's socket, or for a tensor in the peer's GPU memory."""
         with forks.LOCK:
-            if self._closing and not even_if_closing:
-                raise UnavailableError("the session has ended")
+            if sock is not None:
+                if self._closing:
+                    raise UnavailableError("the session has ended")
+                self._sockets.add(sock)
             self._links += 1
 
     def detach(self) -> None:
@@ -107,15 +126,39 @@ class Session:
         if notice.dropped:
             self.inbound.drop(notice.dropped)
         if freed := notice.freed[:]:
-            self.give_back(freed)
+            self.take_reports(freed)
         if notice.HasField("gpu"):
             self.ipc.handle(notice.gpu)
 
     def _on_readable(self) -> None:
-        if not self.read_notices():
+        if (now := time.monotonic()) > self._tick_end:
+            self._spent, self._tick_end = 0.0, now + TICK
+        start = time.thread_time()
+        goes_on = self.notices.read(self._handle, _NOTICES_A_TURN)
+        self._spent += time.thread_time() - start
+        if not goes_on:
             STEWARD.unwatch(self.notices.sock)
             self._closing = self._peer_shut = True
+            if self.notices.dismissed:
+                self._cut_links()
             self._advance()
+        elif self._spent > _SHARE_OF_TICK:
+            STEWARD.unwatch(self.notices.sock)
+            self.enlist()
+
+    def tend(self, now: float) -> bool:
+        """Listen again, after a rest."""
+        if now < self._tick_end:
+            return True
+        STEWARD.watch(self.notices.sock, self._on_readable)
+        return False
+
+    def _cut_links(self) -> None:
+        with forks.LOCK:
+            sockets = list(self._sockets)
+        for sock in sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
 
     def _advance(self) -> None:
         """Runs on the steward's thread only."""
@@ -137,7 +180,7 @@ class Session:
                 self.notices.sock.shutdown(socket.SHUT_WR)
         if self._peer_shut:
             self.notices.close()
-            WORKERS.start(self._end)
+            WORKERS.start_or_run(self._end)
 
     def _end(self) -> None:
         for pool in (self.inbound, self.borrowed, self.lent, self.shares):

@@ -6,16 +6,14 @@ from itertools import compress
 from typing import Any
 
 from ..deadline import NEVER, Deadline
-from ..dtypes import UINT8, Array
+from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
-from ..form import Form
-from ..gpu.copies import GpuPart, moved, wait_for
+from ..gpu.copies import GpuPart, wait_for
 from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
 from ..limits import QUICK_COPY, KiB, MiB
 from ..memory.block import BORROWED, OFFSET_MASK, ON_GPU, SEGMENT_SHIFT, Budget
 from ..memory.copying import Copy, copy_all
-from ..memory.private import PRIVATE
 from ..message import Body, Message, Part
 from ..placement import Placement
 from ..resident import lent_by
@@ -46,13 +44,14 @@ class ShmLink(SocketLink):
     session: Session
 
     def __init__(self, sock: socket.socket, session: Session) -> None:
-        session.attach()
+        session.attach(sock)
         super().__init__(sock)
         self.session = session
         self._inbound = session.inbound
         self._outbound = session.outbound
         self._borrowed = session.borrowed
         self._taken = 0  # Shared bytes received since the last report.
+        self._moved = 0  # Counts what has come other than through the socket.
 
     def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
         if not message.parts:
@@ -122,10 +121,6 @@ class ShmLink(SocketLink):
         message.parts, message.blocks, message.inline = (), trial.blocks, trial.inline
         return True
 
-    def is_light(self, head: Head, form: Form) -> bool:
-        copied = not self.session.same_user and head.nbytes > QUICK_COPY
-        return not copied and SocketLink.is_light(self, head, form)
-
     def send(self, message: Message, deadline: Deadline) -> None:
         if message.parts:
             self.stage(message, deadline)
@@ -167,38 +162,44 @@ class ShmLink(SocketLink):
         if len(notes) % 8 or len(notes) < 8 * count:
             raise InvalidArgumentError("a frame must name one block for each of its parts")
         words = array("Q", notes)
-        self._blocks.extend(words[:count])
+        self._expect(words[:count])
         self._owed -= sum(compress(head.sizes, words))
         if len(words) > count:
-            self.session.give_back(words[count:])
+            self.session.take_reports(words[count:])
+
+    def _expect(self, blocks: "array[int]") -> None:
+        self._blocks.extend(blocks)
+
+    def position(self) -> int:
+        return self._owed - self._moved
 
     def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
-        block, session = self._blocks[0], self.session
+        block = self._blocks[0]
+        if not block & BORROWED:
+            return self._borrow_from_gpu(size, part, placement).array
         self._learn_of(block)
-        if block & BORROWED:
-            read_only = not session.same_user or (placement is not None and placement.only_reads)
-            view = View(self._borrowed.adopt(block, size, read_only), UINT8)
-        elif block & ON_GPU and placement is not None:
-            view = session.ipc.imports.adopt(block, size, session.detach)
-            session.attach(even_if_closing=True)
-        else:
-            raise InvalidArgumentError("a part is unaligned, or in GPU memory without saying so")
+        shared = self._borrowed.adopt(block, size, placement is not None and placement.only_reads)
         self._blocks.popleft()
-        if placement is not None and not view.device.is_cpu:
-            placement.leave_on_gpu(part, view.device)
-        return view.array if session.same_user else moved(view, view.device).array
+        return shared
+
+    def _borrow_from_gpu(self, size: int, part: int, placement: Placement | None) -> View:
+        block, session = self._blocks[0], self.session
+        if not block & ON_GPU or placement is None:
+            raise InvalidArgumentError("a part is unaligned, or in GPU memory without saying so")
+        self._learn_of(block)
+        view = session.ipc.imports.adopt(block, size, session.detach)
+        session.attach()
+        self._blocks.popleft()
+        placement.leave_on_gpu(part, view.device)
+        return view
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
-        block, same_user = self._blocks[0], self.session.same_user
+        block = self._blocks[0]
         self._learn_of(block)
-        shared = self._inbound.adopt(block, size, budget if same_user else None)
+        shared = self._inbound.adopt(block, size, budget)
         self._blocks.popleft()
         self._taken += size
-        if same_user or budget is None:
-            return shared
-        copy = PRIVATE.allocate(size, total, budget)
-        copy_all([(copy, shared)], size)
-        return copy
+        return shared
 
     def _read_windows(self, targets: list[View], deadline: Deadline) -> None:
         imports = self.session.ipc.imports
@@ -215,10 +216,12 @@ class ShmLink(SocketLink):
                     landing.from_pool(window)
                 finally:
                     imports.release(window.block)
+                self._moved += sum(window.sizes)
             else:
                 parts: list[Any] = [b""]
                 self._claim(head, parts, None, Budget(WINDOW), deadline)
                 landing.from_host(parts[1])
+                self._moved += head.nbytes
 
     def _learn_of(self, block: int) -> None:
         """Its segment or slab was announced before the frame was sent."""
@@ -245,7 +248,7 @@ class ShmLink(SocketLink):
         try:
             while True:
                 self.recv(NEVER)
-        except Error:
+        except (Error, MemoryError):
             self.discard()
         finally:
             self.sock.close()

@@ -14,7 +14,9 @@ from ..steward import IDLE_PERIOD
 from . import libc, memfd
 from .arena import MAX_ADDRESS_SPACE
 from .block import ABANDONED, BORROWED, FLAGS, OFFSET_MASK, SEGMENT_SHIFT, Block, Home
+from .holes import check_filled
 from .notices import Notices
+from .spans import Spans
 from .vault import SealedFile, Tenancy
 
 _MAX_UNCLAIMED = 1024
@@ -29,20 +31,25 @@ class Borrowed(Home):
 
     kind = "store"
 
-    def __init__(self, notices: Notices) -> None:
+    def __init__(self, notices: Notices, same_user: bool) -> None:
         super().__init__()
+        self._same_user = same_user
         self.passes_on = False  # A store can give its readers what a writer gave it.
         self._files: dict[int, SealedFile] = {}
         self._notices = notices
         self._unclaimed: dict[int, tuple[Any, tuple[int, int]]] = {}
         self._owners: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         self._live: dict[int, int] = {}  # The flag that each will be reported with.
+        self._parts: dict[int, Spans] = {}  # Of each that is live.
+        self._refused = 0  # The last one.
         self._warm: dict[tuple[int, int], list[Any]] = {}  # By file: [mapping, when to drop it].
         self._failure = ""
         forks.before(self, Borrowed._abandon)
         forks.in_child(self, Borrowed._forget)
 
     def add(self, number: int, fd: int | None, size: int) -> None:
+        if number == self._refused:  # The numbers have come round.
+            self._refused = 0
         try:
             if fd is None:
                 raise OSError("this process is out of file descriptors")
@@ -51,13 +58,12 @@ class Borrowed(Home):
                 raise OSError("the peer has shared too much")
             if size > memfd.checked_size(fd):
                 raise OSError("it is shorter than the peer says")
-            buffer = libc.map_file(fd, size, mmap.MAP_PRIVATE)
-            self._unclaimed[number] = buffer, (os.fstat(fd).st_ino, size)
-            if (
-                self.passes_on
-                and SealedFile.is_affordable()
-                and memfd.is_sealed_against_writers(fd)
-            ):
+            file, sealed = (os.fstat(fd).st_ino, size), memfd.is_sealed_against_writers(fd)
+            if not (sealed or self._same_user):  # That seal also forbids making holes later.
+                raise OSError("it is not sealed against writers")
+            check_filled(fd, size, exactly=not self._same_user and file not in self._warm)
+            self._unclaimed[number] = libc.map_file(fd, size, mmap.MAP_PRIVATE), file
+            if self.passes_on and sealed and SealedFile.is_affordable():
                 self._files[number] = SealedFile(os.dup(fd))
         except OSError as error:
             self._failure = str(error)
@@ -72,9 +78,13 @@ class Borrowed(Home):
             owner = self._claim(number, read_only)
         if offset + size > len(owner):
             raise InvalidArgumentError(f"a part has {size} bytes at {offset}, past its segment")
+        if not self._parts[number].add(offset, size):
+            raise InvalidArgumentError("a part overlaps a block that is still in use")
         return np.ndarray(size, np.uint8, owner, offset)
 
     def _claim(self, number: int, read_only: bool) -> Block:
+        if number in self._live:
+            raise InvalidArgumentError("a part names a segment that belonged to an earlier frame")
         if number not in self._unclaimed and self._failure:
             raise ResourceExhaustedError(f"cannot map the sender's memory: {self._failure}")
         if number not in self._unclaimed:
@@ -84,7 +94,7 @@ class Borrowed(Home):
             if read_only and (file in self._warm or len(self._warm) < _MAX_WARM):
                 entry = self._warm.setdefault(file, [buffer, 0.0])
                 buffer, entry[1] = entry[0], 0.0
-            self._live[number] = 0
+            self._live[number], self._parts[number] = 0, Spans()
         self._owners[number] = owner = Block(len(buffer), np.uint8, buffer)
         owner.lease = self, number, None
         return owner
@@ -101,7 +111,8 @@ class Borrowed(Home):
     def refuse(self, block: int) -> None:
         number = block >> SEGMENT_SHIFT
         self._unclaimed.pop(number, None)
-        if number not in self._live:
+        if number not in self._live and number != self._refused:
+            self._refused = number
             self._files.pop(number, None)
             self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED])
 
@@ -109,6 +120,8 @@ class Borrowed(Home):
         with forks.LOCK:
             numbers = [self.released.popleft() for _ in range(len(self.released))]
             flags = [(number, self._live.pop(number, 0)) for number in numbers]
+            for number in numbers:
+                self._parts.pop(number, None)
         for number, flag in flags:
             if (file := self._files.pop(number, None)) and not file.reusable:
                 flag = ABANDONED

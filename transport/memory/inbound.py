@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from .. import forks, usage
+from ..dtypes import Array
 from ..errors import InvalidArgumentError, ResourceExhaustedError
+from ..shortage import max_descriptors
 from ..workers import WORKERS
 from . import memfd
 from .arena import MAX_ADDRESS_SPACE, MAX_SEGMENTS
@@ -19,15 +21,18 @@ from .block import (
     lease,
     whole_pages,
 )
+from .holes import CarefulReader
 from .notices import Notices
+from .spans import Spans
 
-_REPORTS_AT_ONCE = 4096
+MAX_REPORTS = 4096  # In one frame or notice.
 
 
 class _Segment(memfd.Mapping):
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, fd: int, size: int, same_user: bool) -> None:
         super().__init__(fd, size)
-        self.live: dict[int, int] = {}  # The size of each block that has views, by its offset.
+        self.live = Spans()  # The blocks that have views.
+        self.reader = None if same_user else CarefulReader(fd, size)
 
     def gaps(self) -> list[tuple[int, int]]:
         gaps, position = [], 0
@@ -43,8 +48,11 @@ class Inbound(Home):
 
     kind = "shared_in"
 
-    def __init__(self, notices: Notices) -> None:
+    def __init__(self, notices: Notices, same_user: bool) -> None:
         super().__init__()
+        self._same_user = same_user
+        # A segment of another user takes a descriptor.
+        self._most = MAX_SEGMENTS if same_user else min(MAX_SEGMENTS, max_descriptors() // 16)
         self.reports: list[int] = []
         self._notices = notices
         self._segments: dict[int, _Segment] = {}
@@ -67,10 +75,10 @@ class Inbound(Home):
             size = memfd.checked_size(fd)
             with forks.LOCK:
                 mapped = sum(len(segment.buffer) for segment in self._segments.values())
-                if len(self._segments) >= MAX_SEGMENTS or mapped + size > MAX_ADDRESS_SPACE:
+                if len(self._segments) >= self._most or mapped + size > MAX_ADDRESS_SPACE:
                     raise OSError("the peer has shared too much")
                 if number not in self._segments:
-                    self._segments[number] = _Segment(fd, size)
+                    self._segments[number] = _Segment(fd, size, self._same_user)
         except OSError as error:
             self._failure = str(error)
 
@@ -90,14 +98,19 @@ class Inbound(Home):
                 fault = "names a segment that was never shared"
             elif offset % PAGE or offset + size > len(segment.buffer):
                 fault = f"has {size} bytes at offset {offset}, unaligned or past its segment"
-            elif offset in segment.live:
-                fault = "names a block that is still in use"
+            elif not segment.live.add(offset, size):
+                fault = "overlaps a block that is still in use"
             else:
-                segment.live[offset] = size
                 return lease(segment.buffer, block, size, self, budget)
         if segment is None and self._failure:
             raise ResourceExhaustedError(f"cannot map the sender's segment: {self._failure}")
         raise InvalidArgumentError(f"a part {fault}")
+
+    def without_holes(self, owner: Block) -> Array:
+        """The bytes of an adopted block, for reading once."""
+        block = owner.lease[1]
+        reader = self._segments[block >> SEGMENT_SHIFT].reader
+        return owner if reader is None else reader.read(owner, block & OFFSET_MASK)
 
     def refuse(self, block: int) -> None:
         """Report a block that was sent and will not be adopted."""
@@ -111,8 +124,8 @@ class Inbound(Home):
         """Take the reports that are due. The caller sends them, or passes them to `restore`."""
         with forks.LOCK:
             self._reap()
-            reports = self.reports[:_REPORTS_AT_ONCE]
-            del self.reports[:_REPORTS_AT_ONCE]
+            reports = self.reports[:MAX_REPORTS]
+            del self.reports[:MAX_REPORTS]
         return reports
 
     def restore(self, reports: Iterable[int]) -> None:
@@ -125,7 +138,7 @@ class Inbound(Home):
             block = self.released.popleft()
             segment = self._segments.get(block >> SEGMENT_SHIFT)
             if segment is not None:
-                del segment.live[block & OFFSET_MASK]
+                segment.live.remove(block & OFFSET_MASK)
                 self.reports.append(block | ABANDONED if segment.frozen else block)
 
     def flush(self) -> None:
@@ -134,7 +147,7 @@ class Inbound(Home):
 
     def tend(self, now: float) -> bool:
         if self._closed:
-            WORKERS.start(self._shed)
+            WORKERS.start_or_run(self._shed)
         else:
             self.flush()
         return False

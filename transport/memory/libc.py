@@ -2,10 +2,11 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import weakref
-from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
+from ctypes import c_char, c_char_p, c_int, c_long, c_size_t, c_void_p
 from typing import Any
 
 MAP_NORESERVE = 0x4000
@@ -15,11 +16,15 @@ _MREMAP_MAYMOVE_FIXED = 3
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, result: Any, *arguments: Any) -> int:
+@functools.cache
+def _function(name: str, *types: Any) -> Any:
     if not hasattr(_libc, name):
         raise OSError(errno.ENOSYS, f"{name}: this system's C library does not have it")
-    prototype = ctypes.CFUNCTYPE(result, *map(type, arguments), use_errno=True)
-    value: int = prototype((name, _libc))(*arguments)
+    return ctypes.CFUNCTYPE(*types, use_errno=True)((name, _libc))
+
+
+def _call(name: str, result: Any, *arguments: Any) -> int:
+    value: int = _function(name, result, *map(type, arguments))(*arguments)
     if value == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return value
@@ -29,10 +34,10 @@ def memfd_create(name: str, flags: int) -> int:
     return _call("memfd_create", c_int, c_char_p(name.encode()), c_int(flags))
 
 
-def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE) -> Any:
+def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE, offset: int = 0) -> Any:
     """A buffer that is unmapped when the last reference to it goes."""
     arguments = c_size_t(size), c_int(protection), c_int(flags | MAP_NORESERVE), c_int(fd)
-    address = _call("mmap", c_long, c_void_p(), *arguments, c_long(0))
+    address = _call("mmap", c_long, c_void_p(), *arguments, c_long(offset))
     buffer: Any = (ctypes.c_ubyte * size).from_address(address)
     buffer.unmap = weakref.finalize(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
     buffer.unmap.atexit = False  # Arrays on it may be in use to the very end.
@@ -45,6 +50,18 @@ def advise(buffer: Any, start: int, end: int, advice: int) -> None:
         _call("madvise", c_int, *_span(buffer, start, end), c_int(advice))
     except OSError:  # Refused for locked pages, and by some sandboxes. It is only advice.
         pass
+
+
+def is_present(buffer: Any) -> bool:
+    """Whether all pages of a buffer that starts on one are known to be in memory."""
+    size = len(buffer)
+    flags = bytearray(-(-size // mmap.PAGESIZE))
+    start, vector = (c_void_p(ctypes.addressof(c_char.from_buffer(b))) for b in (buffer, flags))
+    try:
+        _call("mincore", c_int, start, c_size_t(size), vector)
+    except OSError:
+        return False
+    return 0 not in flags
 
 
 def replace(buffer: Any, other: Any) -> None:

@@ -1,8 +1,10 @@
 """The control socket of a session, which carries segments and word of freed blocks."""
 
+import contextlib
 import os
 import select
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,23 +13,37 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ...protos import tensorwire_pb2 as pb
+from ..errors import InvalidArgumentError
+from ..limits import MiB
+from ..shortage import is_shortage
 from ..steward import Chore
 
 _MAX_NOTICE = 1 << 16
-_NOTICES_AT_ONCE = 1024
+_NOTICES_AT_ONCE = 1024  # More than a socket holds.
+_MAX_UNSENT = 32 * MiB
 
 
 class Notices(Chore):
-    """Sending never blocks: what a stalled peer does not take waits here, in order."""
+    """Sending never blocks: what a stalled peer does not take waits here, in order.
+
+    A peer that leaves too much waiting, or sends nonsense, is `dismissed`: it has finished.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self._outbox: deque[bytes] = deque()
+        self._unsent = 0  # The memory that the outbox takes.
+        self.dismissed = False
         self._sending = threading.Lock()
         self._reading = threading.Lock()
 
     def send(self, **fields: Any) -> None:
-        self._outbox.append(pb.Notice(**fields).SerializeToString())
+        if self.dismissed:
+            return
+        data = pb.Notice(**fields).SerializeToString()
+        with self._sending:
+            self._outbox.append(data)
+            self._unsent += sys.getsizeof(data)
         if self.tend(0):
             self.enlist()
 
@@ -44,17 +60,29 @@ class Notices(Chore):
             try:
                 while self._outbox:
                     self.sock.send(self._outbox[0], socket.MSG_NOSIGNAL)
-                    self._outbox.popleft()
-            except BlockingIOError:
-                return True
-            except OSError:
+                    self._unsent -= sys.getsizeof(self._outbox.popleft())
+            except OSError as error:
+                if isinstance(error, BlockingIOError) or is_shortage(error):
+                    if self._unsent <= _MAX_UNSENT:
+                        return True
+                    self._dismiss()
                 self._outbox.clear()
+                self._unsent = 0
         return False
 
-    def read(self, handle: Callable[[pb.Notice, int | None], None]) -> bool:
+    def _dismiss(self) -> None:
+        self.dismissed = True
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RD)  # So the steward finds out, whoever did first.
+
+    def read(
+        self, handle: Callable[[pb.Notice, int | None], None], most: int = _NOTICES_AT_ONCE
+    ) -> bool:
         """Handle what has come. False once the peer has finished, or has sent nonsense."""
         with self._reading:
-            for _ in range(_NOTICES_AT_ONCE):
+            for _ in range(most):
+                if self.dismissed:
+                    break
                 fds: list[int] = []
                 try:
                     data, fds = receive_with_fd(self.sock, _MAX_NOTICE)
@@ -63,12 +91,14 @@ class Notices(Chore):
                     handle(pb.Notice.FromString(data), fds[0] if fds else None)
                 except BlockingIOError:
                     break
-                except (OSError, DecodeError):
+                except OSError:
                     return False
+                except (DecodeError, InvalidArgumentError):
+                    self._dismiss()
                 finally:
                     for fd in fds:
                         os.close(fd)
-        return True
+        return not self.dismissed
 
     def peer_is_gone(self) -> bool:
         """While our half is open, this is true only of a peer that has died."""
