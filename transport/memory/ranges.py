@@ -42,6 +42,7 @@ class Ranges:
 
     def cut(self, low: int, high: int) -> list[tuple[int, int]]:
         """Take out, and return, all that is free between two offsets."""
+        high = max(low, high)  # Otherwise what lies between would be kept twice.
         taken, kept = [], []
         for start, end in zip(self._starts, self._ends, strict=True):
             taken.append((max(start, low), min(end, high)))
