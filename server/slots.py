@@ -104,7 +104,7 @@ class Slots:
                 "the descriptor has been used or withdrawn, or is not this server's"
             )
         try:
-            place = slot._place(parse_shape(shape), str(dtype))
+            place = slot._place(parse_shape(shape), dtype if isinstance(dtype, str) else "")
             if items.read_as(Form(into=Targets(place))) is not place:
                 raise InvalidArgumentError("no tensor came for the slot")
         except BaseException:

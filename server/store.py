@@ -14,7 +14,7 @@ from ..transport.encode import encode
 from ..transport.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from ..transport.form import Form
 from ..transport.gpu.devices import DEVICES
-from ..transport.limits import default_max_memory, format_size, parse_size
+from ..transport.limits import MAX_HEADER, default_max_memory, format_size, parse_size
 from ..transport.memory.vault import Vaults
 from ..transport.packed import Packed
 from ..transport.placement import Placement
@@ -131,7 +131,9 @@ class Store:
             if version in (None, candidate.number):
                 return candidate
         kept = [candidate.number for candidate in versions]
-        raise NotFoundError(f"{places.quote(key)} has no version {version}: it keeps {kept}")
+        raise NotFoundError(
+            f"{places.quote(key)} has no version {places.quote(version)}: it keeps {kept}"
+        )
 
     def lookup(self, key: str, version: int | None, select: Any, copy: bool) -> tuple[int, Any]:
         """A version's number, and the selected part of it, ready to be sent."""
@@ -177,9 +179,15 @@ class Store:
         """A version's number and size, and the dtype and shape of each of its tensors."""
         found = self._find(key, version)
         tensors = {}
+        room = MAX_HEADER  # A long key is repeated in the name of each tensor under it.
 
         def note(tensor: Resident, path: Path) -> None:
+            nonlocal room
             name = path[0] if len(path) == 1 else ".".join(map(str, path))
+            if (room := room - len(str(name))) < 0:
+                raise ResourceExhaustedError(
+                    f"the names of its tensors are over the limit of {format_size(MAX_HEADER)}"
+                )
             tensors[name] = {"dtype": tensor.view.dtype.name, "shape": tensor.view.array.shape}
 
         map_tensors(found.value, note, "value")

@@ -15,6 +15,10 @@ from .stream import Stream
 _HANDLES = Form("tensor")
 
 
+def _is_size(number: object) -> bool:
+    return isinstance(number, int) and 0 <= number < 1 << 63
+
+
 class StoreMethods:
     def __init__(self, service: Service) -> None:
         self.store: Store | None = None
@@ -55,18 +59,15 @@ class StoreMethods:
         size: int | None = None,
         nbytes: int = 0,
     ) -> int:
-        if (
-            not isinstance(size, int | None)
-            or not isinstance(nbytes, int)
-            or not isinstance(items, Stream | list)
-        ):
+        sizes = [nbytes] if size is None else [nbytes, size]
+        if not (all(map(_is_size, sizes)) and isinstance(items, Stream | list)):
             raise InvalidArgumentError("a put needs its sizes as ints, and its items")
         return self.required.receive(key, size, nbytes, items)
 
     def _read(
         self, key: str, version: int | None = None, select: Any = None, copy: bool = True
     ) -> Any:
-        return self.required.lookup(key, version, select, copy)[1]
+        return self.required.lookup(key, version, select, copy is not False)[1]
 
     def _get(self, key: str, version: int | None = None, select: Any = None) -> dict[str, Any]:
         number, value = self.required.lookup(key, version, select, copy=True)

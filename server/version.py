@@ -22,7 +22,7 @@ from ..transport.packed import Packed
 from ..transport.resident import InGpu, InVault, Resident
 from ..transport.tensor import view_of
 from ..transport.tree import Path, map_tensors
-from ..transport.view import View, aligned_empty, count_elements, raw_bytes, split
+from ..transport.view import View, aligned_empty, count_elements, parse_shape, raw_bytes, split
 
 _GPU_CHUNK = 64 * MiB
 _PER_NODE = 64
@@ -65,7 +65,7 @@ class Builder:
             for tensor, shape, like in pieces:
                 view = view_of(tensor)
                 if shape is not None:
-                    self._begin(view, tuple(map(int.__int__, shape)))
+                    self._begin(view, parse_shape(shape))
                     self._like = like
                 self._write(view)
         except (TypeError, ValueError, IndexError):
@@ -82,7 +82,7 @@ class Builder:
         check_tensor_count(len(self._tensors) + 1)
         dtype, size = first.dtype, count_elements(shape) * first.dtype.itemsize
         if not dtype.itemsize:
-            self._charge(sum(map(len, first.array.flat)) + 8 * first.array.size)
+            self._charge(sum(map(len, first.array.ravel())) + 8 * first.array.size)
             self._tensors.append(Resident(View(first.array.astype(object), dtype)))
             return
         self._charge(size)

@@ -127,7 +127,7 @@ def assert_same(got, expected):
         assert type(got) is np.ndarray
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         if got.dtype == object:
-            assert got.tolist() == expected.tolist()
+            assert got.ravel().tolist() == expected.ravel().tolist()
         else:
             assert got.tobytes() == expected.tobytes()
             assert got.flags.writeable

@@ -403,6 +403,25 @@ def test_asyncio_has_the_same_store(server, lane, key):
     asyncio.run(main())
 
 
+def test_text_with_every_dimension_is_stored(client, key):
+    client.put(key, np.full([1] * 64, "é"))
+    assert_same(client.get(key), np.full([1] * 64, "é", object))
+
+
+def test_numbers_too_long_to_print_get_plain_errors(client, key):
+    client.put(key, 1)
+    with pytest.raises(tw.NotFoundError, match="has no version"):
+        client.get(key, version=10**5000)
+    with pytest.raises(tw.InvalidArgumentError, match="sizes"):
+        list(client.duplex("tensorwire.upload", {"key": key, "nbytes": 10**5000}))
+
+
+def test_inspect_does_not_repeat_a_long_key_without_bound(client, key):
+    client.put(key, {"k" * MiB: [np.zeros(1)] * 1000})
+    with pytest.raises(tw.ResourceExhaustedError, match="names of its tensors"):
+        client.inspect(key)
+
+
 def test_a_plain_caller_uses_the_built_in_methods(client, key):
     version = client.call("tensorwire.put", {"key": key, "value": {"a": np.arange(3), "b": 1}})
     reply = client.call("tensorwire.get", {"key": key, "select": ["a"]})
