@@ -12,6 +12,7 @@ from ..transport.address import Address
 from ..transport.deadline import NEVER
 from ..transport.errors import DeadlineExceededError, Error, UnavailableError
 from ..transport.workers import WORKERS
+from .channel import ask
 from .endpoint import Endpoint
 from .lanes import LANES
 from .lanes.lane import Lane
@@ -120,9 +121,7 @@ def _workers_offer(lane: Lane) -> pb.LaneOffer:
 
 def _is_serving(lane: Lane) -> bool:
     try:
-        rpc = lane.setup.channel.open(_HEALTH_CHECK, b"", _LOST)
-        reply = rpc.recv()
-        rpc.recv()
+        reply = ask(lane.setup.channel, _HEALTH_CHECK, b"", NEVER.within(_LOST))
     except Error as error:  # Any other is an answer, as from a proxy that does not pass this on.
         return not isinstance(error, UnavailableError | DeadlineExceededError)
     return reply != _NOT_SERVING

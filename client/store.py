@@ -9,6 +9,7 @@ from ..transport import builtin, selection
 from ..transport.builtin import Change
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, of_call
+from ..transport.keywords import check_keywords
 from ..transport.packed import pack
 from ..transport.targets import Targets
 from ..transport.upload import Upload
@@ -33,6 +34,7 @@ class GetOptions(TypedDict, total=False):
 
 
 def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
+    check_keywords(options, GetOptions)
     rest: Any = dict(options)
     try:
         inputs = {

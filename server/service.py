@@ -1,6 +1,5 @@
 """What all the fronts of one server share: its methods, its budget and its calls in flight."""
 
-import platform
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from ..transport.form import Form
 from ..transport.links.handshake import Issuer
 from ..transport.links.session import Session
 from ..transport.memory.block import Budget
-from ..transport.version import PROTOCOL, VERSION
+from ..transport.version import versions
 from .gate import Gate
 from .loop import Loop
 from .method import Method
@@ -80,10 +79,6 @@ class Service:
                 "max_tensors": limits.MAX_TENSORS,
                 "max_values": limits.MAX_VALUES,
             },
-            "versions": {
-                "tensorwire": VERSION,
-                "protocol": PROTOCOL,
-                "python": platform.python_version(),
-            },
+            "versions": versions(),
             "info": self.info,
         }

@@ -115,7 +115,7 @@ class Store:
         versions = self._keys.setdefault(key, [])
         version.number = 1 + (versions[-1].number if versions else self._highest_deleted)
         versions.append(version)
-        if len(versions) > self.keep:
+        while len(versions) > self.keep:  # `serve --keep` may have lowered it.
             self.used -= versions.pop(0).cost
         self._changed.notify_all()
         return version.number
