@@ -433,7 +433,8 @@ def test_a_plain_caller_uses_the_built_in_methods(client, key):
     [{"offsets": [1 << 30]}, {"offsets": [64]}, {"offsets": []}, {"head": b""}, {"image": 5}],
 )
 def test_a_malformed_packed_value_stores_nothing(client, key, change):
-    inputs, _ = pack(key, random_bytes(2 * MiB))
+    inputs, copy = pack(key, random_bytes(2 * MiB))
+    copy()
     with pytest.raises(tw.InvalidArgumentError, match="malformed"):
         client.call("tensorwire.put_packed", {"key": key} | inputs | change)
     assert key not in client.keys()

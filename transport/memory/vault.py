@@ -3,7 +3,6 @@
 import itertools
 import mmap
 import os
-import resource
 import weakref
 from collections import deque
 from time import monotonic
@@ -13,6 +12,7 @@ import numpy as np
 
 from .. import forks, usage
 from ..limits import MiB
+from ..shortage import max_descriptors
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
 from . import libc, memfd
@@ -40,7 +40,7 @@ class SealedFile:
 
     @classmethod
     def is_affordable(cls) -> bool:
-        return len(cls._all) < min(_MAX_VAULTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        return len(cls._all) < min(_MAX_VAULTS, max_descriptors() // 4)
 
 
 class Vault(SealedFile):
@@ -143,7 +143,7 @@ class Vaults(Home):
             for entry in expired:
                 self._spares.remove(entry)
         if expired:
-            WORKERS.start(expired.clear)  # Freeing gigabytes takes a while.
+            WORKERS.start_or_run(expired.clear)  # Freeing gigabytes takes a while.
         return bool(self._spares)
 
 
