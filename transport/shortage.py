@@ -28,9 +28,8 @@ def no_thread(error: RuntimeError) -> ResourceExhaustedError:
     )
 
 
-def no_memory(side: str, error: MemoryError) -> ResourceExhaustedError:
+def no_memory(side: str, error: MemoryError, may_have_run: bool = False) -> ResourceExhaustedError:
     """`side` is "client" or "server"."""
     error.__traceback__ = None  # Its frames hold all that was built until then.
-    return ResourceExhaustedError(
-        f"the {side} is out of memory" + (f": {error}" * bool(str(error)))
-    )
+    message = f"the {side} is out of memory: {error}".removesuffix(": ")
+    return ResourceExhaustedError(message, may_have_run=may_have_run)

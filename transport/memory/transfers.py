@@ -19,6 +19,10 @@ STALL = 60.0
 _GRACE, _STEP = 1.0, MiB
 
 
+def stalled() -> str:
+    return f"the peer sent nothing for {STALL:.0f} s in mid-frame"
+
+
 class Transfer:
     """`position` changes by the bytes that move. A `patient` one may rest while there is room."""
 
@@ -64,7 +68,7 @@ class Transfers(Chore):
             if transfer.seen is None or transfer.seen[0] != position:
                 transfer.seen = position, now
             elif now > transfer.seen[1] + STALL:
-                transfer.cut(f"the peer sent nothing for {STALL:.0f} s in mid-frame")
+                transfer.cut(stalled())
         return bool(watched)
 
     def make_room(self, budget: object, lacking: Callable[[], int], deadline: Deadline) -> bool:
