@@ -19,6 +19,7 @@ from pathlib import Path
 from . import report, workloads
 from .contenders import CONTENDERS, TRITON_VENV
 from .isolation import isolate
+from .objects import OBJECTS
 from .suites import DEFAULT_SUITES, SUITES
 from .timing import Plan
 
@@ -60,8 +61,8 @@ def parse_arguments() -> argparse.Namespace:
         type=workloads.parse,
         metavar="SIZE",
         help="in place of each suite's own: a size such as 588KiB, alone or followed by -torch, "
-        "-jax, -cuda, -strided or -varying; a dict of tensors such as 300x1MiB; robot, resnet50 "
-        "or resnet50-torch",
+        "-jax, -cuda, -strided, -transposed or -varying; a dict of tensors such as 300x1MiB; "
+        f"robot, resnet50, resnet50-torch, {', '.join(OBJECTS)}",
     )
     add("--quick", action="store_true", help="one short round: for tuning, not for reporting")
     add("--rounds", type=int, metavar="N", help="turns for each contender (default: 3)")

@@ -1,6 +1,7 @@
 """What is done to a value: a tensor of any framework, or a dict of them.
 
-A dict may also hold strings and floats. The framework "cuda" is PyTorch on the GPU.
+A dict may also hold strings and floats. The framework "cuda" is PyTorch on the GPU, and
+"objects" is any sequence of Python objects.
 """
 
 import sys
@@ -24,6 +25,8 @@ def as_numpy(tensor: Any) -> np.ndarray:
 
 def convert(value: Any, framework: str) -> Any:
     """The same value in `framework`, without a copy where that allows it."""
+    if framework == "objects":
+        return value
     if isinstance(value, dict):
         return {
             name: item if isinstance(item, SCALARS) else convert(item, framework)
@@ -87,6 +90,11 @@ def peek(value: Any) -> bytes:
     return bytes([int(last[-1])])
 
 
+def glance(value: Any) -> bytes:
+    """Read the length and the last item of a sequence of Python objects, which has no pages."""
+    return repr((len(value), value[-1])).encode()
+
+
 def drain(items: Iterable[Any], count: int) -> Any:
     """Read a byte of every page of each item, and return the last. They must all be alike."""
     pages = [touch(last := item) for item in items]
@@ -96,6 +104,8 @@ def drain(items: Iterable[Any], count: int) -> Any:
 
 
 def checksum(value: Any) -> int:
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return zlib.crc32(repr(list(value)).encode())
     crc = 0
     for part in split(value):
         crc = zlib.crc32(part, crc)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .values import SCALARS, checksum, convert, peek, touch
+from .objects import OBJECTS
+from .values import SCALARS, checksum, convert, glance, peek, touch
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _ROW = 1024
@@ -39,7 +40,7 @@ class Payload:
     @property
     def read(self) -> Callable[[Any], bytes]:
         """How the receiver reads a value."""
-        return peek if self.framework == "cuda" else touch
+        return {"cuda": peek, "objects": glance}.get(self.framework, touch)
 
     @cached_property
     def expected(self) -> list[tuple[bytes, int]]:
@@ -63,6 +64,22 @@ class Strided(Payload):
 
     def arrays(self) -> list[Any]:
         return [self._random(2 * self.nbytes).reshape(-1, 2 * _ROW)[:, :_ROW]]
+
+
+class Transposed(Strided):
+    """An image with its channels moved to the front, but not in memory."""
+
+    def arrays(self) -> list[Any]:
+        return [self._random(self.nbytes).reshape(-1, _ROW // 4, 4).transpose(2, 0, 1)]
+
+
+class Objects(Payload):
+    def __init__(self, name: str) -> None:
+        super().__init__(0, 0, "objects")
+        self.name = name
+
+    def arrays(self) -> list[Any]:
+        return OBJECTS[self.name]()
 
 
 class Varying(Payload):
@@ -198,19 +215,22 @@ def parse(name: str) -> Workload:
         return Workload(name, Weights(framework), receipt(framework))
     if name == "robot":  # The reply is 50 actions of 14 floats.
         return Workload(name, Observation("numpy"), Payload(50 * 14 * 4, seed=2))
-    pattern = r"(?:([1-9]\d*)x)?([1-9]\d*)(B|[KMG]iB)(?:-(torch|jax|cuda|strided|varying))?"
+    if name in OBJECTS:
+        return Workload(name, Objects(name), receipt())
+    kinds = {"strided": Strided, "transposed": Transposed, "varying": Varying}
+    pattern = rf"(?:([1-9]\d*)x)?([1-9]\d*)(B|[KMG]iB)(?:-(torch|jax|cuda|{'|'.join(kinds)}))?"
     match = re.fullmatch(pattern, name)
-    if not match or (match[1] and match[4] in ("strided", "varying")):
+    if not match or (match[1] and match[4] in kinds):
         raise ArgumentTypeError(f"{name} is not a size such as 588KiB, 2MiB-torch or resnet50")
     nbytes, variant = int(match[2]) * UNITS[match[3]], match[4]
     framework = variant if variant in ("torch", "jax", "cuda") else "numpy"
     if match[1]:
         return Workload(name, Layers(int(match[1]), nbytes, framework), receipt(framework))
-    if variant == "strided" and nbytes % _ROW:
+    if variant in ("strided", "transposed") and nbytes % _ROW:
         raise ArgumentTypeError(f"{name}: a strided size must be a whole number of KiB")
     if variant == "varying":
         nbytes += nbytes // 2  # The named size is then the median.
-    kind = {"strided": Strided, "varying": Varying}.get(variant, Payload)
+    kind = kinds.get(variant, Payload)
     return Workload(name, kind(nbytes, 1, framework), kind(nbytes, 2, framework))
 
 

@@ -59,10 +59,11 @@ LANES = {
 
 _TORCH = ("numpy", "torch")
 _ALL = ("numpy", "torch", "jax")
+_EVERY = (*_ALL, "cuda", "objects")
 PEERS = [
     Contender("pyzmq-ipc", "pyzmq", "host", {"transport": "ipc"}, _ALL),
     Contender("torch-rpc-default", "torch_rpc", "host", {"tcp_only": False}, _TORCH),
-    Contender("ray", "ray", "host", {}, _TORCH),
+    Contender("ray", "ray", "host", {}, (*_TORCH, "objects")),
     Contender("triton-shm", "triton", "host", {"shared_memory": True}),
     Contender("pyzmq-tcp", "pyzmq", "tcp", {"transport": "tcp"}, _ALL),
     Contender("torch-rpc-tcp", "torch_rpc", "tcp", {"tcp_only": True}, _TORCH),
@@ -72,7 +73,7 @@ PEERS = [
 ]
 CONTENDERS = [
     *(
-        Contender(name, "tensorwire", row.against[0], {"lane": row.lane}, (*_ALL, "cuda"))
+        Contender(name, "tensorwire", row.against[0], {"lane": row.lane}, _EVERY)
         for name, row in LANES.items()
     ),
     *PEERS,

@@ -5,8 +5,9 @@ As its docs advise for arrays, a JSON frame with the shape and dtype goes first.
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from threading import Thread
 from typing import Any
 
@@ -21,8 +22,28 @@ _ENDPOINTS = {"ipc": "ipc://*", "tcp": "tcp://127.0.0.1:*"}
 _MORE = int(zmq.SNDMORE)
 
 
+Send = Callable[[zmq.Socket, Any], None]
+Receive = Callable[[zmq.Socket, Payload], Any]
+
+
+def serve(workload: Workload, transport: str, header: bool = True) -> AbstractContextManager[str]:
+    return serving(workload, transport, *_codec(header))
+
+
+def connect(
+    address: str, workload: Workload, transport: str, header: bool = True
+) -> AbstractContextManager[Call]:
+    return calling(address, workload, *_codec(header))
+
+
+def _codec(header: bool) -> tuple[Send, Receive]:
+    if header:
+        return send, receive
+    return partial(send, header=False), partial(receive, header=False)
+
+
 @contextmanager
-def serve(workload: Workload, transport: str, header: bool = True) -> Iterator[str]:
+def serving(workload: Workload, transport: str, send: Send, receive: Receive) -> Iterator[str]:
     handler = Handler(workload)
     context = zmq.Context()
     socket = context.socket(zmq.REP)
@@ -33,7 +54,7 @@ def serve(workload: Workload, transport: str, header: bool = True) -> Iterator[s
     def answer() -> None:
         with socket, suppress(zmq.ContextTerminated):
             while True:
-                _send(socket, handler(_receive(socket, workload.request, header)), header)
+                send(socket, handler(receive(socket, workload.request)))
 
     Thread(target=answer, daemon=True).start()
     try:
@@ -43,9 +64,7 @@ def serve(workload: Workload, transport: str, header: bool = True) -> Iterator[s
 
 
 @contextmanager
-def connect(
-    address: str, workload: Workload, transport: str, header: bool = True
-) -> Iterator[Call]:
+def calling(address: str, workload: Workload, send: Send, receive: Receive) -> Iterator[Call]:
     with zmq.Context() as context, context.socket(zmq.REQ) as socket:
         socket.linger = 0
         socket.immediate = True  # Writable only once connected.
@@ -53,13 +72,13 @@ def connect(
         socket.poll(flags=zmq.POLLOUT)
 
         def call(value: Any) -> Any:
-            _send(socket, value, header)
-            return _receive(socket, workload.reply, header)
+            send(socket, value)
+            return receive(socket, workload.reply)
 
         yield call
 
 
-def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
+def send(socket: zmq.Socket, value: Any, header: bool = True) -> None:
     if isinstance(value, dict):
         arrays = convert(value, "numpy")
         frames = split(arrays)
@@ -75,7 +94,7 @@ def _send(socket: zmq.Socket, value: Any, header: bool) -> None:
     socket.send(array.ravel(), copy=False)
 
 
-def _receive(socket: zmq.Socket, payload: Payload, header: bool) -> Any:
+def receive(socket: zmq.Socket, payload: Payload, header: bool = True) -> Any:
     layout = json.loads(socket.recv()) if header else None
     if isinstance(payload, Named):
         frames = socket.recv_multipart(copy=False)

@@ -62,4 +62,4 @@ def require(client: tw.Client | tw.aio.Client, lane: str) -> None:
 def form(payload: Payload) -> dict[str, Any]:
     """The options with which `payload` is received."""
     framework = "torch" if payload.framework == "cuda" else payload.framework
-    return {} if framework == "numpy" else {"framework": framework}
+    return {} if framework in ("numpy", "objects") else {"framework": framework}

@@ -5,11 +5,12 @@
 - `run(contenders, workloads, plan)`: yields tables.
 """
 
-from . import cliffs, gpu, loans, memory, services, speed, store
+from . import cliffs, gpu, loans, memory, services, speed, store, surface
 
 SUITES = {
     "speed": speed,
     "cliffs": cliffs,
+    "surface": surface,
     "memory": memory,
     "services": services,
     "loans": loans,

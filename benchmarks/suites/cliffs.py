@@ -1,4 +1,4 @@
-"""Sizes in between, changing sizes, PyTorch, JAX, strided arrays and a robot's value."""
+"""Sizes in between, and on both sides of each threshold."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,7 @@ from ..timing import Plan, compare
 from ..workloads import Workload
 
 CONTENDERS = ("tensorwire", "pyzmq-ipc", "torch-rpc-default", "floor")
-SIZES = (
-    *("16KiB", "63KiB", "65KiB", "200KiB", "2MiB", "5MiB", "64MiB"),
-    # To be read beside the plain array of the same size.
-    *("16KiB-varying", "2MiB-varying", "2MiB-strided", "16KiB-torch", "2MiB-torch", "2MiB-jax"),
-    "robot",
-)
+SIZES = ("16KiB", "63KiB", "65KiB", "200KiB", "2MiB", "5MiB", "64MiB")
 
 
 def run(contenders: list[Contender], workloads: list[Workload], plan: Plan) -> Iterator[Table]:
