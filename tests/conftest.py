@@ -1,4 +1,5 @@
 import gc
+import signal
 from uuid import uuid4
 
 import pytest
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell ignores Ctrl-C in a background job, and the processes that the tests start would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=LANES)

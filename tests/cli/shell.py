@@ -43,7 +43,8 @@ def fails(code, *arguments, **options):
 def on_terminal(*arguments, env=None):
     """All that it wrote to a terminal of 80 columns."""
     ours, theirs = pty.openpty()
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | (env or {})
+    inherited = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+    env = inherited | {"TERM": "xterm", "COLUMNS": "80"} | (env or {})
     chunks = []
     with subprocess.Popen([COMMAND, *map(str, arguments)], stdout=theirs, stderr=theirs, env=env):
         os.close(theirs)
