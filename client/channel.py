@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 import grpc
 
-from ..transport import errors, forks
+from ..transport import errors
 from ..transport.deadline import Deadline
+from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
 from ..transport.outbox import Outbox
@@ -59,22 +60,6 @@ def ask(channel: Channel, path: str, request: bytes, deadline: Deadline) -> byte
     return reply
 
 
-class Grpcio:
-    """Whether this process may use grpcio, which can hang or crash in a forked child."""
-
-    def __init__(self) -> None:
-        self.usable = True
-        # A child must not so much as free what it inherited.
-        self.objects: set[object] = set()
-        forks.in_child(self, Grpcio._after_fork)
-
-    def _after_fork(self) -> None:
-        self.usable = self.usable and not forks.grpc_started
-
-
-GRPCIO = Grpcio()
-
-
 def open_channel(settings: Settings, foreign: bool = False) -> Channel:
     if GRPCIO.usable:
         return DirectChannel(settings, foreign)
@@ -85,15 +70,17 @@ def open_channel(settings: Settings, foreign: bool = False) -> Channel:
 
 class DirectChannel:
     def __init__(self, settings: Settings, foreign: bool = False) -> None:
-        forks.grpc_started = True
         self._foreign = foreign
         options = list((dict(_OPTIONS) | _FOREIGN).items()) if foreign else _OPTIONS
         target, tls = f"dns:///{settings.address}", settings.tls
-        if tls is None:
-            self._channel = grpc.insecure_channel(target, options)
-        else:
-            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            self._channel = grpc.secure_channel(target, tls.channel_credentials(), options + name)
+        if tls is not None and tls.server_name:
+            options = [*options, ("grpc.ssl_target_name_override", tls.server_name)]
+        credentials = None if tls is None else tls.channel_credentials()
+        with GRPCIO.starting():
+            if credentials is None:
+                self._channel = grpc.insecure_channel(target, options)
+            else:
+                self._channel = grpc.secure_channel(target, credentials, options)
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
         self._stubs: dict[tuple[str, bool], Any] = {}

@@ -22,6 +22,7 @@ from ..transport.deadline import NEVER, Deadline
 from ..transport.encode import encode
 from ..transport.errors import Error, UnavailableError
 from ..transport.form import Form
+from ..transport.grpc_forks import GRPCIO
 from ..transport.head import Head
 from ..transport.links.sockets import SocketLink
 from ..transport.memory.block import Budget
@@ -29,7 +30,7 @@ from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
-from .channel import GRPCIO, DirectChannel, Headers, Rpc
+from .channel import DirectChannel, Headers, Rpc
 from .settings import Settings
 
 _FORM = Form()

@@ -6,6 +6,7 @@ from ...protos import tensorwire_pb2 as pb
 from .. import fields
 from ..deadline import NEVER, Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError
+from ..grpc_forks import KEEPALIVE_TIMEOUT
 from ..head import Head, parse_frame, read_head
 from ..limits import MAX_HEADER, SILENCE, MiB, format_size
 from ..message import CHUNK, Message
@@ -20,7 +21,7 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_frame_size", 4 * MiB),
     ("grpc.http2.lookahead_bytes", 4 * MiB),
     ("grpc.keepalive_time_ms", 500 * SILENCE),
-    ("grpc.keepalive_timeout_ms", 500 * SILENCE),
+    ("grpc.keepalive_timeout_ms", KEEPALIVE_TIMEOUT),
     ("grpc.http2.ping_timeout_ms", 500 * SILENCE),
     ("grpc.http2.max_pings_without_data", 0),
 ]
