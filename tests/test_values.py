@@ -170,6 +170,19 @@ def test_text_and_bytes_are_unchanged(client):
         assert_same(echo(client, array), array.astype(object))
 
 
+def test_text_may_have_every_dimension(client):
+    text = np.full([1] * limits.MAX_RANK, "é", object)
+    assert_same(echo(client, text), text)
+
+
+def test_numbers_too_long_to_print_are_refused(client):
+    for shape in ([10**5000], [10**5000, "a"]):
+        with pytest.raises(tw.InvalidArgumentError, match="shape"):
+            client.loan(shape, "uint8")
+    with pytest.raises(tw.InvalidArgumentError, match="not a size"):
+        tw.Store("9" * 400)
+
+
 def test_subclasses_arrive_as_their_plain_type(client):
     point = collections.namedtuple("Point", "x y")(1, 2)
     level, colour = enum.IntEnum("Level", "LOW").LOW, enum.Enum("C", {"R": "red"}, type=str).R
@@ -258,6 +271,7 @@ def test_past_a_limit_of_size_the_call_is_refused(client):
         ([[0] * 2001] * 2000, "more items than the limit of 4,000,000"),
         ([np.zeros(())] * (limits.MAX_TENSORS + 1), "more tensors than the limit of 250,000"),
         ({"k" * limits.MAX_HEADER: 0}, "header is over the limit of 64 MiB"),
+        ([{"k" * MiB: None}] * 100_000, "header is over the limit of 64 MiB"),
     ):
         with pytest.raises(tw.ResourceExhaustedError, match=message):
             echo(client, value)

@@ -15,8 +15,8 @@ from .errors import Error, InvalidArgumentError
 from .frameworks import SELF_SUFFICIENT
 from .gpu.copies import GpuPart, mark
 from .gpu.devices import DEVICES
-from .layout import Layout, check_header
-from .limits import MAX_VALUES, Tally
+from .layout import Layout
+from .limits import MAX_VALUES, Tally, check_header
 from .loan import Loan
 from .memo import Memo, by_type
 from .message import Message, Part, Prepared, native

@@ -5,15 +5,13 @@ from operator import itemgetter
 from typing import Any
 
 from . import fields
-from .errors import ResourceExhaustedError
-from .limits import MAX_HEADER, MAX_OPTIONS, SMALL, KiB, format_size
+from .limits import SMALL, KiB, check_header
 from .outline import Outline
 from .view import ALIGNMENT
 
 _INLINE = 24 * KiB  # Inline bytes are copied more often than those in a part, but need no block.
 _PACK = 512 * KiB
 _size_of = itemgetter(0)
-_LARGEST_HEADER = MAX_HEADER - 2 * MAX_OPTIONS  # The rest is for the tail, and for inline arrays.
 
 
 class Layout:
@@ -51,10 +49,3 @@ class Layout:
         self.head = b"".join((start, geometry, outline.data))
         self.header_size = len(self.head) + 16 * len(parts)
         check_header(self.header_size)
-
-
-def check_header(size: int, advice: str = "put bulk data in tensors") -> None:
-    if size > _LARGEST_HEADER:
-        raise ResourceExhaustedError(
-            f"the header is over the limit of {format_size(MAX_HEADER)}: {advice}"
-        )

@@ -15,6 +15,7 @@ MAX_TENSORS = 250_000
 MAX_VALUES = 4_000_000
 MAX_HEADER = 64 * MiB
 MAX_OPTIONS = MiB  # The id, metadata and outputs of a request.
+_LARGEST_HEADER = MAX_HEADER - 2 * MAX_OPTIONS  # The rest is for the tail, and for inline arrays.
 
 SILENCE = 20  # Seconds until a peer that answers nothing at all counts as lost.
 
@@ -53,6 +54,13 @@ def check_tensor_count(count: int) -> None:
         )
 
 
+def check_header(size: int, advice: str = "put bulk data in tensors") -> None:
+    if size > _LARGEST_HEADER:
+        raise ResourceExhaustedError(
+            f"the header is over the limit of {format_size(MAX_HEADER)}: {advice}"
+        )
+
+
 _UNITS = {"": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -62,7 +70,7 @@ _UNITS = {"": 1} | {
 
 def parse_size(size: int | str) -> int:
     """A positive number of bytes, from an int or from text such as "600kB" or "16 MiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
     count = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if count <= 0:
         raise InvalidArgumentError(f"{size!r} is not a size: write 4096, '600kB' or '16 MiB'")

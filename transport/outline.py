@@ -8,7 +8,7 @@ from ..protos import tensorwire_pb2 as pb
 from . import places
 from .dtypes import DType
 from .errors import Error, InvalidArgumentError
-from .limits import check_tensor_count
+from .limits import MAX_HEADER, check_header, check_tensor_count
 
 # What a value is in its frame: ("inputs", method, kind, on_host), ("result", last) or ("item",).
 Root = tuple[Any, ...]
@@ -35,6 +35,7 @@ class Outline:
     def __init__(self, tokens: Iterable[Any]) -> None:
         self.on_gpu: list[bool] = []  # For each array.
         self._codes = ["<"]
+        self._key_room = MAX_HEADER
         self._next = iter(tokens).__next__
         frame = pb.Frame()
         root = self._next()
@@ -89,11 +90,19 @@ class Outline:
             try:
                 if keyed:
                     key = self._next()
+                    self._count(key)
                     write_key(node, key)
                 self._value(node)
             except Error as error:
                 places.add(error, key)
                 raise
+
+    def _count(self, key: str | int) -> None:
+        """Before it is copied: a small value can have one long key in very many mappings."""
+        if type(key) is str:
+            self._key_room -= len(key)
+            if self._key_room < 0:
+                check_header(MAX_HEADER)
 
     def _array(self, tensor: pb.Tensor, dtype: DType, on_gpu: bool = False) -> None:
         tensor.dtype = dtype.wire

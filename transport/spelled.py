@@ -5,7 +5,7 @@ from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
 from .head import read_head
-from .layout import check_header
+from .limits import check_header
 from .message import Message
 from .outline import CONTAINERS, PLAIN
 from .plan import Leaf

@@ -17,7 +17,7 @@ _MANY, _SHORT = 500, 64
 def dtype_of(array: Array) -> DType:
     if array.dtype.kind in "SU":
         return dtypes.BYTES if array.dtype.kind == "S" else dtypes.TEXT
-    kinds = set(map(type, array.flat))
+    kinds = set(map(type, array.ravel()))
     if array.dtype.kind == "O" and all(issubclass(kind, bytes) for kind in kinds):
         return dtypes.BYTES
     if all(issubclass(kind, str) for kind in kinds):

@@ -89,7 +89,11 @@ def parse_shape(shape: Iterable[Any] | int) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     except TypeError:
-        raise InvalidArgumentError(f"{shape!r} is not a shape") from None
+        raise InvalidArgumentError(
+            f"this {type(shape).__name__} is not a shape: give an int, or a sequence of ints"
+        ) from None
+    if any(size.bit_length() > 64 for size in sizes):  # Too long to multiply, or even to print.
+        raise InvalidArgumentError("the shape overflows")
     count_elements(sizes)
     return sizes
 
