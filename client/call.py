@@ -20,6 +20,7 @@ from ..transport.errors import (
 )
 from ..transport.form import Form
 from ..transport.head import Head
+from ..transport.keywords import check_keywords
 from ..transport.limits import MAX_OPTIONS, MiB, default_max_memory, format_size
 from ..transport.links.link import Link
 from ..transport.live import TRACKING, where
@@ -111,8 +112,7 @@ class Call:
             self._tail.request.trace.MergeFrom(pb.TraceContext(**self._span.headers()))
 
     def _take_options(self, options: Options) -> None:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_keywords(options, Options)
         self.deadline = self.deadline.within(options.get("timeout"))
         if (into := options.get("into")) is not None and not isinstance(into, Targets):
             into = Targets(into)
