@@ -2,9 +2,8 @@
 
 import contextlib
 import json
-import math
 import re
-import tokenize
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..transport.dtypes import Array
+from ..transport.errors import InvalidArgumentError
+from ..transport.view import count_elements
 from . import safetensors_format
 from .exits import Failure
 from .terminal import complain
@@ -29,7 +30,8 @@ _FOREIGN = {
     b"\x1f\x8b": "it is compressed with gzip: unpack it first",
     b"<": "it is a web page, perhaps from a download that failed",
 }
-_DAMAGE = EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+_DAMAGE = EOFError, zipfile.BadZipFile, zlib.error, InvalidArgumentError
+_MAX_DEFLATION = 1032  # The best that the algorithm can do.
 
 
 @dataclass
@@ -60,7 +62,7 @@ def read(path: Path) -> Source:
             if re.search(r"-\d{5}-of-(?!00001)\d{5}\.", path.name):
                 complain(f"note: {path.name} is one shard: name its folder to read them all")
             return Source.of(_read_safetensors(path))
-        if path.suffix.lower() == ".json":
+        if start and path.suffix.lower() == ".json":
             return _read_shards(path)
         causes = [cause for magic, cause in _FOREIGN.items() if start.startswith(magic)]
         if len(start) < 9 and not causes:
@@ -94,7 +96,7 @@ def _check_npy(file: IO[bytes], size: int) -> int:
     try:
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    except ValueError as error:
+    except Exception as error:  # NumPy lets out whatever parsing a Python literal can raise.
         raise EOFError(error) from None
     if dtype.hasobject:
         raise ValueError(f"it holds pickled objects, which {_PICKLED}")
@@ -105,7 +107,9 @@ def _check_npy(file: IO[bytes], size: int) -> int:
             f"its dtype is {dtype.itemsize} raw bytes, which is how NumPy saves bfloat16 and "
             "float8: save those as .safetensors"
         )
-    needed, there = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if not dtype.itemsize or bool in map(type, shape):
+        raise EOFError("its header describes no array")
+    needed, there = count_elements(shape) * dtype.itemsize, size - file.tell()
     if there < needed:
         raise ValueError(f"it is truncated: it has {there:,} of its {needed:,} bytes of data")
     if there > needed:
@@ -113,10 +117,19 @@ def _check_npy(file: IO[bytes], size: int) -> int:
     return needed
 
 
+def _checked(array: Array) -> Array:
+    """NumPy takes any four bytes for a character, and fails only when one is read."""
+    if array.dtype.kind == "U":
+        codes = array.ravel("K").view(np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+        if codes.max(initial=0) > sys.maxunicode:
+            raise EOFError("its text is not Unicode")
+    return array
+
+
 def _read_npy(path: Path) -> Source:
     with path.open("rb") as file:
         _check_npy(file, path.stat().st_size)
-    return Source.of({path.stem: np.asarray(np.load(path, mmap_mode="r"))}, named=False)
+    return Source.of({path.stem: _checked(np.asarray(np.load(path, mmap_mode="r")))}, named=False)
 
 
 def _read_npz(path: Path) -> Source:
@@ -126,19 +139,24 @@ def _read_npz(path: Path) -> Source:
         if any(name.endswith("data.pkl") for name in archive.namelist()):
             raise ValueError(f"it is a pickle from torch.save, which {_PICKLED}")
         for member in archive.infolist():
-            if member.is_dir() or member.filename.startswith("__MACOSX/"):
+            if member.filename.endswith("/") or member.filename.startswith("__MACOSX/"):
                 continue
+            # zipfile unpacks the other kinds without a bound on memory.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is not compressed as NumPy does it: zip it again with deflate")
             name = member.filename.removesuffix(".npy")
             with _blaming(f"{name!r} in {path}"), archive.open(member) as file:
                 if members.setdefault(name, member) is not member:
                     raise ValueError("it is there twice")
                 nbytes += _check_npy(file, member.file_size)
+    if nbytes > _MAX_DEFLATION * path.stat().st_size:
+        raise EOFError(f"it is too short to hold {nbytes:,} bytes")
 
     def tensors() -> Iterator[tuple[str, Array]]:
         with _blaming(path), zipfile.ZipFile(path) as archive:
             for name, member in members.items():
                 with archive.open(member) as file:
-                    yield name, npy.read_array(file, allow_pickle=False)
+                    yield name, _checked(npy.read_array(file, allow_pickle=False))
 
     return Source(tensors(), nbytes)
 
@@ -155,21 +173,21 @@ def _read_shards(index: Path) -> Source:
         shard_of = json.loads(index.read_bytes())["weight_map"]
         files = {name: Path(name) for name in shard_of.values()}
     except json.JSONDecodeError as error:
-        raise EOFError(error) from None
+        raise ValueError(f"it is not valid JSON ({error})") from None
     except (KeyError, TypeError, AttributeError):
         raise ValueError('it has no "weight_map" from tensors to files') from None
     shards = {}
-    for name, file in files.items():
+    for file in dict.fromkeys(files.values()):  # Once each, however it is spelled.
         if file.is_absolute() or ".." in file.parts:
-            raise ValueError(f"its shard {name!r} is outside its folder")
-        if name.lower().endswith(PICKLE_SUFFIXES):
-            raise ValueError(f"its shard {name!r} is a pickle, which {_PICKLED}")
+            raise ValueError(f"its shard '{file}' is outside its folder")
+        if file.name.lower().endswith(PICKLE_SUFFIXES):
+            raise ValueError(f"its shard '{file}' is a pickle, which {_PICKLED}")
         with _blaming(index.parent / file):
             (index.parent / file).stat()  # For a plain message if it is missing.
-            shards[name] = _read_safetensors(index.parent / file)
-        if unlisted := shards[name].keys() - shard_of.keys():
-            raise ValueError(f"it does not list {min(unlisted)!r}, which is in {name}")
+            shards[file] = _read_safetensors(index.parent / file)
+        if unlisted := [name for name in shards[file] if name not in shard_of]:
+            raise ValueError(f"it does not list {unlisted[0]!r}, which is in {file}")
     for name, shard in shard_of.items():
-        if name not in shards[shard]:
+        if name not in shards[files[shard]]:
             raise ValueError(f"it lists {name!r} in {shard}, which has no such tensor")
-    return Source.of({name: shards[shard][name] for name, shard in shard_of.items()})
+    return Source.of({name: shards[files[shard]][name] for name, shard in shard_of.items()})

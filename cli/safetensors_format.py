@@ -39,17 +39,22 @@ def holds(array: Array) -> bool:
 
 
 def load(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """Views of the mapped file, in the order of its header, and its metadata."""
+    """Views of the mapped file, in the order of its header, and its metadata.
+
+    EOFError says that the file is truncated or damaged.
+    """
     try:
         safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        raise ValueError(f"it is truncated or damaged ({error})") from None
+        raise EOFError(error) from None
     data = np.asarray(np.memmap(path, np.uint8, "r"))
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:start].tobytes())
     metadata = header.pop(METADATA, None) or {}
     tensors: dict[str, Array] = {}
     for name, entry in header.items():
+        if not isinstance(entry, dict) or not isinstance(entry["dtype"], str):
+            raise EOFError(f"{name!r} is not described as the format says")  # Its parser is lax.
         if entry["dtype"] not in _NAMES:
             raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which tensorwire lacks")
         dtype = BY_NAME[_NAMES[entry["dtype"]]].numpy

@@ -20,6 +20,7 @@ from .preview import leaves
 from .terminal import Advance, counted, progress, say, size
 
 _CHUNK = 16 * MiB
+_MAX_PADDING = 100
 
 
 class WholeFile:
@@ -92,13 +93,18 @@ class TensorFile(WholeFile):
         if isinstance(leaf, np.ndarray) and leaf.dtype != object:
             return leaf
         plain = np.array(leaf, object)
-        array = np.array(plain.tolist()).reshape(plain.shape)
-        floats = all(type(item) is float for item in plain.flat)  # NaN is unequal to itself.
-        if array.dtype == object or not (floats or repr(array.tolist()) == repr(plain.tolist())):
+        items = plain.ravel().tolist()
+        lengths = [len(item) + 1 for item in items if isinstance(item, str | bytes)]
+        if len(lengths) * max(lengths, default=0) > max(_MAX_PADDING * sum(lengths), _CHUNK):
             raise self.refusal(
-                f"no array holds {name!r} exactly ({leaf!r:.40}): leave it out with --select"
+                f"padding each string of {name!r} to the longest would make it over "
+                f"{_MAX_PADDING} times as large: leave it out with --select"
             )
-        return array
+        array = np.array(items)
+        floats = all(type(item) is float for item in items)  # NaN is unequal to itself.
+        if array.dtype == object or not (floats or repr(array.tolist()) == repr(items)):
+            raise self.refusal(f"no array holds {name!r} exactly: leave it out with --select")
+        return array.reshape(plain.shape)
 
     def _check(self, name: str, array: Array) -> None:
         dtype = "text or bytes" if array.dtype.kind in "SU" else array.dtype.name

@@ -1,6 +1,7 @@
 """Files as people really have them are read exactly, or refused with the cause."""
 
 import gzip
+import io
 import json
 import pickle
 import zipfile
@@ -87,6 +88,15 @@ def test_an_index_that_does_not_fit_is_refused(tmp_path, weight_map, cause):
         read(save_shards(tmp_path, **weight_map))
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [('{"weight_map": {},\n}', "not valid JSON .*line"), ("", "it is empty")]
+)
+def test_an_index_that_was_edited_badly_is_refused(tmp_path, text, cause):
+    (index := tmp_path / "model.safetensors.index.json").write_text(text)
+    with pytest.raises(Failure, match=cause):
+        read(index)
+
+
 def test_metadata_is_not_dropped_in_silence(tmp_path, capsys):
     safetensors.numpy.save_file({"x": X}, tmp_path / "x", {"format": "pt", "rank": "8"})
     read(tmp_path / "x")
@@ -114,6 +124,60 @@ def test_other_files_are_refused_with_the_cause(tmp_path, save, cause):
         save(file)
     with pytest.raises(Failure, match=f"cannot read .*{cause}"):
         read(path)
+
+
+def npy_file(descr, shape, data=b""):
+    file = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    return file.getvalue() + data
+
+
+def npz_file(member, compression=zipfile.ZIP_STORED, claims=None):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
+        archive.writestr("x.npy", member)
+        archive.getinfo("x.npy").file_size += claims or 0
+    return file.getvalue()
+
+
+def safetensors_file(entry):
+    header = json.dumps({"x": entry}).encode()
+    return len(header).to_bytes(8, "little") + header + b"\1"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (npy_file("|u1", (-1, -1), b"\1"), "negative dimension"),
+        (npy_file("|u1", (0, 1 << 70)), "overflows"),
+        (npy_file("|u1", (True,), b"\1"), "no array"),
+        (npy_file("|S0", (10**12,)), "no array"),
+        (npy_file("|u1", (0,)).replace(b"'descr'", b"1234567"), "damaged"),
+        (npy_file("<U1", (1,), b"\xff" * 4), "not Unicode"),
+        (npz_file(npy_file(">U1", (1,), b"\xe9\0\0\0")), "not Unicode"),
+        (npz_file(npy_file("|u1", (1 << 40,)), claims=1 << 40), "too short to hold"),
+        (npz_file(npy_file("|u1", (0,)), zipfile.ZIP_BZIP2), "with deflate"),
+        (safetensors_file(["U8", [1], [0, 1]]), "damaged"),
+        (safetensors_file({"dtype": {"U8": None}, "shape": [], "data_offsets": [0, 1]}), "damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_header_that_lies_is_refused(tmp_path, content, cause):
+    (path := tmp_path / "x").write_bytes(content)
+    with pytest.raises(Failure, match=f"cannot read .*{cause}"):
+        tensors(path)
+
+
+def test_the_best_compression_is_no_lie(tmp_path):
+    np.savez_compressed(path := tmp_path / "x.npz", x=np.zeros(1 << 25, np.uint8))
+    assert tensors(path)["x"].shape == (1 << 25,)
+
+
+def test_a_shard_is_read_once_however_it_is_spelled(tmp_path, capsys):
+    safetensors.numpy.save_file({"a": X, "b": X}, tmp_path / "s", {"rank": "8"})
+    (index := tmp_path / "i.json").write_text('{"weight_map": {"a": "s", "b": "./s"}}')
+    assert_equal(tensors(index), {"a": X, "b": X})
+    assert capsys.readouterr().err.count("is left out") == 1
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors"])
@@ -178,6 +242,8 @@ def test_nested_and_plain_values_are_saved_under_dotted_names(tmp_path):
         ("x.npz", {"a": None}, "exactly"),
         ("x.npz", {"a": b"ends in\0"}, "exactly"),
         ("x.npz", {"a": [-1, 2**63]}, "exactly"),
+        ("x.npz", {"a": 10**5000}, "exactly"),
+        ("x.npz", {"a": ["x" * 10**6] + [""] * 10**5}, "padding each string"),
         ("x.npz", {"a.b": X, "a": {"b": X}}, "both named"),
         *(("x.npz", {name: X}, "unsafe") for name in ("../up", "/etc/x", "a\\..\\..\\b", "a\0b")),
     ],
@@ -187,6 +253,12 @@ def test_what_a_format_cannot_hold_leaves_the_old_file(tmp_path, name, value, ca
     with pytest.raises(Failure, match=cause):
         TensorFile(path).save(value)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("shape", [(1 << 40, 0), (1,) * 64])
+def test_text_of_an_extreme_shape_is_saved(tmp_path, shape):
+    TensorFile(tmp_path / "x.npy").save(np.full(shape, "é", object))
+    assert np.load(tmp_path / "x.npy").shape == shape
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
