@@ -31,14 +31,14 @@ from ..transport.inference_tensors import (
     read_tensors,
     write_tensor,
 )
-from ..transport.limits import MAX_OPTIONS, format_size
+from ..transport.limits import MAX_OPTIONS, check_tensor_count, format_size
 from ..transport.message import Message
 from .dispatch import Dispatch
 from .grpc_front import RpcLink, from_rpc
 from .method import Method
 from .service import Service
 
-VERSION = "1"  # Of every model.
+MODEL_VERSION = "1"
 NO_REGIONS = (
     "this server takes no shared memory by name: call it with tensorwire.connect(), "
     "which shares memory by itself on one host"
@@ -50,8 +50,8 @@ _SCALARS = ((bool, np.bool_), (int, np.int64), (float, np.float64), (str | bytes
 
 
 def check_version(name: str, version: str) -> None:
-    if version not in ("", VERSION):
-        raise NotFoundError(f"{places.quote(name)} has only version {VERSION}")
+    if version not in ("", MODEL_VERSION):
+        raise NotFoundError(f"{places.quote(name)} has only version {MODEL_VERSION}")
 
 
 class _Link(TranslatingLink, RpcLink):
@@ -83,6 +83,9 @@ class InferenceCall(Dispatch):
         request, method = self._request, self.method
         assert method is not None
         check_version(method.name, request.model_version)
+        check_tensor_count(max(len(request.inputs), len(request.outputs)))
+        if len(request.parameters) > MAX_OPTIONS // 4:  # None takes fewer bytes than that.
+            raise _too_many_options()
         tensors, outputs = request.inputs[:], request.outputs[:]
         named: list[oip.InferTensor | oip.RequestedOutput] = [*tensors, *outputs]
         for tensor in named:
@@ -96,9 +99,7 @@ class InferenceCall(Dispatch):
         if request.parameters:
             self._take_parameters(method, inputs)
         if self.options.ByteSize() > MAX_OPTIONS:
-            raise InvalidArgumentError(
-                f"the id, parameters and outputs are over the limit of {format_size(MAX_OPTIONS)}"
-            )
+            raise _too_many_options()
         message = encode(("inputs", "", pb.CALL_KIND_UNSPECIFIED, False), inputs)
         received: dict[str, Any] = self._read(self._source.load(message), form)
         return received
@@ -150,7 +151,7 @@ class InferenceCall(Dispatch):
     def _response(self, last: bool) -> oip.ModelInferResponse:
         request = self._request
         response = oip.ModelInferResponse(
-            model_name=request.model_name, model_version=VERSION, id=request.id
+            model_name=request.model_name, model_version=MODEL_VERSION, id=request.id
         )
         if self._streamed:
             response.parameters[wire.FINAL].bool_param = last
@@ -168,6 +169,12 @@ def stream_error(error: Error, response: oip.ModelInferResponse | None = None) -
     text = to_wire(error).message or type(error).__name__  # With no text it would be a success.
     reply = oip.ModelStreamInferResponse(error_message=text, infer_response=response)
     return reply.SerializeToString()
+
+
+def _too_many_options() -> Error:
+    return InvalidArgumentError(
+        f"the id, parameters and outputs are over the limit of {format_size(MAX_OPTIONS)}"
+    )
 
 
 def _refuse_parameters(tensor: str, names: set[str]) -> None:

@@ -13,8 +13,7 @@ from ..transport.inference_tensors import datatype
 from ..transport.version import VERSION
 from .declared import Spec
 from .grpc_front import status
-from .inference_call import NO_REGIONS, InferenceCall, check_version
-from .inference_call import VERSION as MODEL_VERSION
+from .inference_call import MODEL_VERSION, NO_REGIONS, InferenceCall, check_version
 from .inference_stream import InferenceStream
 from .method import Method
 from .service import Service

@@ -180,6 +180,16 @@ def test_a_malformed_tensor_is_refused_by_name(stub, tensor, raw, message):
     assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.parametrize("field", [b"\x2a\0", b"\x32\0"], ids=["inputs", "outputs"])
+def test_too_many_tensors_are_refused_before_any_is_read(channel, field):
+    request = service_pb2.ModelInferRequest(model_name="echo")
+    request.inputs.add().parameters["unknown"].bool_param = True
+    with pytest.raises(grpc.RpcError, match="more tensors than the limit"):
+        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(
+            request.SerializeToString() + field * 250_001
+        )
+
+
 @pytest.mark.parametrize("data", [b"\xff", b"\x3a\xff\xff\x7f" + bytes(100_000)], ids=len)
 def test_a_request_that_does_not_parse_is_refused(channel, data):
     with pytest.raises(grpc.RpcError, match="does not parse"):
