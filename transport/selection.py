@@ -67,16 +67,19 @@ def _slice(node: Any, index: Any, name: str) -> Any:
         raise InvalidArgumentError(f"{name} is not a tensor, so it cannot be sliced")
     view: View = node.view
     try:
-        # Nothing but basic indexing gets through, which never reads the memory.
-        key = [
-            slice(*item)
-            if isinstance(item, list)
-            else ...
-            if type(item) is str
-            else int.__int__(item)
-            for item in index
-        ]
+        key = list(map(_from_wire, index))
         array = view.array[(*key, ...) if ... not in key else tuple(key)]
-    except (IndexError, TypeError, ValueError) as error:
+    except (IndexError, OverflowError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"cannot slice {name}: {error}") from None
     return Resident(view.but(array, view.dtype))
+
+
+def _from_wire(item: Any) -> Any:
+    """Nothing but basic indexing gets through, which never reads the memory."""
+    if type(item) is list and len(item) == 3:
+        return slice(*item)
+    if type(item) is str and item == "...":
+        return ...
+    if type(item) is int:
+        return item
+    raise TypeError('an index is made of ints, "..." and [start, stop, step]')

@@ -46,16 +46,12 @@ class Stream:
     """Our stream for one thread and GPU. Leaving a `with` block waits for its work."""
 
     def __init__(self, device: int, after: Iterable[Any] = ()) -> None:
-        streams = vars(_local)
-        self.device = device
-        self._stream = streams.get(str(device)) or streams.setdefault(
-            str(device), cuda.new_stream(device)
-        )
-        self.follow(after)
-
-    def follow(self, events: Iterable[Any]) -> None:
-        for event in events:
-            cuda.follow(self.device, self._stream.ptr, event)
+        streams = vars(_local).setdefault("streams", {})
+        if device not in streams:
+            streams[device] = cuda.new_stream(device)
+        self.device, self._stream = device, streams[device]
+        for event in after:
+            cuda.follow(device, self._stream.ptr, event)
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:

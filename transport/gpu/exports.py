@@ -119,13 +119,9 @@ class Exports(Chore):
         with self.changed:
             for slab in self._slabs.values():
                 shared = slab.shared
-                idle = shared and shared.for_loans and not (slab.blocks or shared.has_views)
-                if (
-                    shared
-                    and idle
-                    and shared.device == device
-                    and size <= shared.size <= 2 * size + MIN_SLAB
-                ):
+                if shared is None or not shared.for_loans or slab.blocks or shared.has_views:
+                    continue
+                if shared.device == device and size <= shared.size <= 2 * size + MIN_SLAB:
                     view = shared.view()
                     break
             else:

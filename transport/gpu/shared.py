@@ -7,12 +7,13 @@ from .. import dtypes, forks
 from ..device import Device
 from ..dlpack import Memory
 from ..errors import Error
+from ..limits import MiB
 from ..steward import STEWARD
 from ..view import View
 from ..workers import WORKERS
 from . import cuda
 
-MIN_SLAB = 2 * 1024 * 1024  # The driver would share a smaller allocation's neighbours with it.
+MIN_SLAB = 2 * MiB  # The driver would share a smaller allocation's neighbours with it.
 
 
 class _Local:
