@@ -27,6 +27,7 @@ from ..transport.live import TRACKING, where
 from ..transport.memory.block import Budget
 from ..transport.message import Message, Part
 from ..transport.outline import write_key
+from ..transport.shortage import no_memory
 from ..transport.targets import Targets
 from .lanes.lane import Lane
 from .route import Route
@@ -101,6 +102,8 @@ class Call:
         except Error as error:
             error.from_call = True
             raise
+        except MemoryError as error:
+            raise errors.of_call(no_memory("client", error)) from None
         if TRACKING.on:
             self.form = copy.copy(self.form)
             self.form.where = where()
@@ -291,6 +294,8 @@ class Call:
         except Error as error:
             error.from_call = True
             raise
+        except MemoryError as error:
+            raise errors.of_call(no_memory("client", error)) from None
 
     def send(self, item: Message, eager: bool = False) -> bool:
         """False if it was not sent. Unless `eager`, the call is then over: `receive` says why."""
@@ -314,6 +319,8 @@ class Call:
                 link.abort()  # A frame may be half written.
             if isinstance(error, Error):
                 error.may_have_run = error.from_call = True
+            elif isinstance(error, MemoryError):
+                raise errors.of_call(no_memory("client", error, may_have_run=True)) from None
             raise
         finally:
             self._sending.release()
@@ -349,6 +356,8 @@ class Call:
                 address = lane.setup.settings.address
                 error.args = (f"calling {places.quote(self._method)} on {address}: {error}",)
         self._finish(error)
+        if isinstance(error, MemoryError):
+            raise errors.of_call(no_memory("client", error, may_have_run)) from None
         return False
 
     def _release(self, reusable: bool) -> None:

@@ -169,4 +169,4 @@ class _DirectRpc:
 
     def cancel(self) -> None:
         if self._call.cancel() and self._must_drain:
-            WORKERS.start(self._drain_when_unread)
+            WORKERS.start_or_run(self._drain_when_unread)

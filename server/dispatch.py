@@ -27,7 +27,9 @@ from ..transport.errors import (
 from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.links.link import Link
+from ..transport.memory.transfers import Transfer
 from ..transport.message import Message
+from ..transport.shortage import no_memory
 from ..transport.spelled import spell_out
 from .context import Context, wanted_outputs
 from .declared import check_result
@@ -76,6 +78,7 @@ class Dispatch:
         service.calls.add(self)
         started = monotonic()
         outcome: Error | None = _LEFT
+        transfer = None
         try:
             try:
                 method, inputs, turn = self._admit()
@@ -84,18 +87,26 @@ class Dispatch:
                 else:
                     reply = self._last(self._enter(method.function, inputs), turn)
                 outcome = None
-            except Error as error:
+            except (Error, MemoryError) as fault:
+                error = fault if isinstance(fault, Error) else no_memory("server", fault)
                 self.link.discard()
                 if self._turn is not None:
                     self._turn.give()
                 error.may_have_run = self._turn is not None
                 reply = self.encode_error(error)
                 outcome = errors.summary(error)
+                del error  # Its traceback leads back to this frame.
             if self._span is not None or service.metrics is not None:
                 self._observe(started, outcome)
             started = 0.0
+            if (body := reply.body) is not None and self.received:  # It may hold the inputs.
+                transfer = Transfer(
+                    service.budget, self.received, lambda: body.remaining, self.link.abort, True
+                )
             yield reply
         finally:
+            if transfer is not None:
+                transfer.end()
             if self._turn is not None:
                 self._turn.give()  # Whatever went wrong, the method must not stay shut.
             if started:
@@ -200,7 +211,7 @@ class Dispatch:
             reply = self.encode(result, last)
             if reply.parts:
                 self.link.stage(reply, self.link_deadline, self.head.on_host)
-        except (ResourceExhaustedError, DeadlineExceededError):
+        except (ResourceExhaustedError, DeadlineExceededError, MemoryError):
             raise
         except Exception as error:
             _log.error("%s returned what cannot be sent: %s", self.head.method, error)

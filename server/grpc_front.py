@@ -17,6 +17,7 @@ from ..transport.errors import (
 from ..transport.inference_wire import parse
 from ..transport.links.grpc import GrpcLink, check_frame
 from ..transport.message import Message
+from ..transport.shortage import no_memory
 from ..transport.spelled import spelled_frame
 from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
@@ -80,6 +81,9 @@ class GrpcFront:
                 raise InvalidArgumentError("the first frame must be a request")
         except Error as error:
             yield failure(error).head
+            return
+        except MemoryError as error:
+            yield failure(no_memory("server", error)).head
             return
         call = Dispatch(self._service, link, head, context.peer())
         for reply in from_rpc(call, context).replies():

@@ -8,11 +8,13 @@ from ...protos import tensorwire_pb2 as pb
 from .. import live
 from ..deadline import Deadline
 from ..dtypes import UINT8, Array
+from ..errors import Error, UnavailableError
 from ..form import Form
 from ..gpu.copies import assign, fill
 from ..head import Head
 from ..memory.block import FLAGS, Budget, whole_pages
 from ..memory.private import PRIVATE
+from ..memory.transfers import Transfer
 from ..message import Body, Message
 from ..placement import Placement
 from ..view import View
@@ -92,8 +94,10 @@ class Link:
         """Add each part to `parts`: where `placement` wants it, or else in a block."""
         blocks, sizes, total = self._blocks, head.sizes, head.nbytes
         windowed: list[View] = []
-        budget.take(sizes)
+        reserved, transfer = budget.take(sizes, deadline), None
         try:
+            if self._owed or BY_CUDA_IPC in blocks:
+                transfer = Transfer(budget, reserved, self.position, self.abort)
             for size in sizes:
                 block = blocks[0] if blocks else 0
                 in_memory = block > BY_CUDA_IPC
@@ -122,10 +126,19 @@ class Link:
                     blocks.popleft()
             if windowed:
                 self._read_windows(windowed, deadline)
-        except BaseException:
+        except BaseException as error:
             budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
+            if transfer is not None and transfer.fault and isinstance(error, Error):
+                raise UnavailableError(transfer.fault) from None
             raise
+        finally:
+            if transfer is not None:
+                transfer.end()
+
+    def position(self) -> int:
+        """A number that changes by the bytes which arrive for the last frame."""
+        return self._owed
 
     def _stream_into(self, target: View, deadline: Deadline) -> None:
         if target.device.index is None:

@@ -11,10 +11,8 @@ from time import monotonic
 from .. import forks
 from ..deadline import Deadline
 from ..errors import UnavailableError
+from ..memory import transfers
 from ..memory.copying import CORES
-
-# A peer that stops in the middle of a frame for this many seconds is given up.
-STALL = 60.0
 
 _WATCH_INTERVAL = 5.0
 _SPIN = 200e-6
@@ -79,11 +77,11 @@ class Waiter:
         return False
 
     def sleep(self, deadline: Deadline, in_frame: bool = False) -> None:
-        stalled = monotonic() + STALL
-        longest = _WATCH_INTERVAL if in_frame or self.watch else math.inf
+        stalled = monotonic() + transfers.STALL
+        longest = min(_WATCH_INTERVAL, transfers.STALL) if in_frame or self.watch else math.inf
         while not self.poll(1000 * min(deadline.nap(), longest)):
             deadline.check()
             if self.watch is not None:
                 self.watch()
             if in_frame and monotonic() >= stalled:
-                raise UnavailableError(f"the peer sent nothing for {STALL:.0f} s in mid-frame")
+                raise UnavailableError(transfers.stalled())

@@ -30,7 +30,7 @@ def copy_all(copies: list[Copy], total: int) -> None:
     busy = [threading.Lock() for _ in range(threads - 1)]
     try:
         for lock in busy:
-            WORKERS.start(lambda lock=lock: _help(jobs, lock))  # type: ignore[misc]
+            WORKERS.start_or_run(lambda lock=lock: _help(jobs, lock))  # type: ignore[misc]
         _drain(jobs.popleft)
     finally:
         jobs.clear()
