@@ -35,7 +35,7 @@ def argument(metavar: str, text: str) -> Any:
 
 def seconds(text: str | float, bare: str = "s") -> float:
     """`bare` is the unit of a number that has none."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(\D*)", str(text).strip().lower())
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) *([^\d ]*)", str(text).strip().lower())
     value = float(match[1]) * _SECONDS.get(match[2] or bare, 0) if match else 0
     if not 0 < value < 1e8:
         raise typer.BadParameter(f"{text!r} is not a time: write '500us', '20ms' or '1.5s'")

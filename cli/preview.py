@@ -10,6 +10,7 @@ from .terminal import table
 _ELEMENTS = 4
 _PLAIN_ELEMENTS = 16
 _BYTES = 40
+_BITS = 2048  # Python refuses to print integers that are much longer.
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -37,7 +38,7 @@ def show(value: Any, name: str = "") -> None:
 
 def _summary(leaf: Any) -> tuple[str, str]:
     if isinstance(leaf, np.ndarray):
-        first = leaf.flat[:_ELEMENTS].tolist()
+        first = leaf.ravel()[:_ELEMENTS].tolist()
         texts = [f"{x:.4g}" if isinstance(x, float | complex) else _plain(x) for x in first]
         kind = type(first[0]).__name__ if leaf.dtype == object and first else leaf.dtype.name
         return f"{kind} {shape_text(leaf.shape)}", _listed(texts, leaf.size)
@@ -54,4 +55,6 @@ def _listed(texts: list[str], count: int) -> str:
 def _plain(item: Any) -> str:
     if isinstance(item, bytes) and len(item) > _BYTES:
         return f"{item[:_BYTES]!r}... ({len(item):,} bytes)"
+    if isinstance(item, int) and item.bit_length() > _BITS:
+        return f"({item.bit_length():,} bits)"
     return repr(item)

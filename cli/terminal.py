@@ -14,6 +14,8 @@ from rich.text import Text
 Cell = str | tuple[str, str]  # Text, alone or with its style.
 Advance = Callable[[int], None]
 
+_WIDEST = 200  # A longer cell sticks out of its column, and does not make every row as long.
+
 
 def _text(cell: Cell) -> Text:
     from ..transport.errors import printable
@@ -52,7 +54,8 @@ def table(rows: Iterable[Sequence[Cell]], titles: Sequence[str] = (), indent: in
         return
     for row in cells:
         for cell, width, flush_right in zip(row, widths, right, strict=True):
-            cell.align("right" if flush_right else "left", width)
+            pad = cell.pad_left if flush_right else cell.pad_right
+            pad(max(0, min(width, _WIDEST) - cell.cell_len))
         line = Text(" " * indent) + Text("  ").join(row)
         line.rstrip()
         if sys.stdout.isatty():

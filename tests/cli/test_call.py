@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import tensorwire as tw
+from tensorwire.cli.preview import show
 
 from ..harness import MiB, Process, ServerProcess, eventually, run_script
 from .shell import COMMAND, fails, on_terminal, own_port, run, succeeds
@@ -37,6 +38,14 @@ def test_fortran_order_and_big_endian_arrive_as_their_values(address, tmp_path):
     (file := tmp_path / "f.npy").rename(file := tmp_path / "é f.NPY")
     succeeds("call", address, "inputs", f"x={file}", "-o", tmp_path / "out.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), x.astype("f4"), strict=True)
+
+
+def test_the_preview_takes_extreme_values(capsys):
+    show({"deep": np.ones([1] * 64), "huge": 10**5000, "n" * 5000: 1, "short": 2})
+    deep, huge, long, short = capsys.readouterr().out.splitlines()
+    assert deep.endswith("1]  1")
+    assert huge.endswith("(16,610 bits)")
+    assert len(long) > 5000 > len(short)
 
 
 def test_streams_are_shown_or_saved_item_by_item(address, tmp_path):
