@@ -30,6 +30,7 @@ def driver():
         "replicas_are_placed_restarted_and_stopped",
         "a_bad_start_says_why_and_holds_nothing",
         "tensors_cross_between_actors_on_our_lanes",
+        "the_manuals_samples_run",
     ],
 )
 def test_on_ray(driver, check):

@@ -12,7 +12,8 @@ import tensorwire as tw
 from benchmarks.isolation import isolate
 from benchmarks.replicas import ray_cluster
 
-from ..harness import eventually
+from ..harness import ROOT, eventually
+from ..samples import samples_of
 from . import replica
 
 
@@ -111,6 +112,13 @@ def tensors_cross_between_actors_on_our_lanes(ray):
     with pytest.raises(ray.exceptions.RayError):
         ray.get(receiver.take.remote(orphan), timeout=30)
     assert ray.get(receiver.held.remote(), timeout=30) == 0  # The receiver lives on.
+
+
+def the_manuals_samples_run(ray):
+    program = "\n".join(sample.text for sample in samples_of(ROOT / "docs/ray.md") if sample.runs)
+    exec(program, names := {"__name__": "__main__"})
+    first, second = (ray.get(names[actor].weights.remote()) for actor in ("trainer", "worker"))
+    assert first["weight"].equal(second["weight"])
 
 
 if __name__ == "__main__":
