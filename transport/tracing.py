@@ -59,7 +59,9 @@ class Span:
             kinds.CLIENT if headers is None else kinds.SERVER,
             {"rpc.system": "tensorwire", "rpc.method": method},
         )
-        self._context = api.trace.set_span_in_context(self._span, parent)
+        # Without an SDK the span may have no identity, and must not hide the parent that has.
+        is_valid = self._span.get_span_context().is_valid
+        self._context = api.trace.set_span_in_context(self._span, parent) if is_valid else parent
 
     def headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
