@@ -1,6 +1,7 @@
 """One call from the caller's side. Every interface is built from these steps."""
 
 import copy
+import struct
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, TypedDict
@@ -36,7 +37,10 @@ END: Final = object()
 UNARY, STREAM, DUPLEX = pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM, pb.CALL_KIND_DUPLEX
 
 _BUDGET = Budget(default_max_memory())
-_LOCAL = {"framework", "device", "into"}  # Options that the server need not hear of.
+_NOT_IN_TAIL = {"framework", "device", "into", "timeout"}
+# A tail with only a timeout. Protobuf merges it with the other, and takes longer to write it.
+_TIMEOUT = struct.Struct("<3sd")
+_TIMEOUT_START = pb.Frame(request=pb.Request(timeout=1)).SerializeToString()[:-8]
 _LARGEST_SPARE = 64 * MiB
 _LAST_ITEM = pb.Frame(item=pb.Item(last=True)).SerializeToString()
 
@@ -96,7 +100,7 @@ class Call:
         self.deadline = CURRENT.get()
         self._guard = threading.Lock()  # Keeps `cancel` off a link that has gone back to its lane.
         try:
-            if options or self.deadline is not NEVER:
+            if options:
                 self._take_options(options)
             self.request: Message | None = self._encode(inputs)
         except Error as error:
@@ -115,12 +119,14 @@ class Call:
             self._tail.request.trace.MergeFrom(pb.TraceContext(**self._span.headers()))
 
     def _take_options(self, options: Options) -> None:
-        check_keywords(options, Options)
         self.deadline = self.deadline.within(options.get("timeout"))
+        if len(options) == 1 and "timeout" in options:
+            return
+        check_keywords(options, Options)
         if (into := options.get("into")) is not None and not isinstance(into, Targets):
             into = Targets(into)
         self.form = self.form.but(options.get("framework"), options.get("device"), into)
-        if self.deadline is NEVER and options.keys() <= _LOCAL:
+        if options.keys() <= _NOT_IN_TAIL:
             return
         self._tail = pb.Frame()
         try:
@@ -184,8 +190,8 @@ class Call:
                 f"the inputs take {format_size(message.nbytes)}, and the server's "
                 f"max_memory is {format_size(lane.max_memory)}"
             )
-        if self._tail is not None:
-            message.tail = self._write_tail(self._tail)
+        if self._tail is not None or deadline is not NEVER:
+            message.tail = self._write_tail()
         link = lane.take_idle() if eager else lane.take(deadline)
         if link is None:
             return False
@@ -215,16 +221,17 @@ class Call:
             request.parts = [part if part.home else _copy_of(part) for part in request.parts]
             self._is_spare = True
 
-    def _write_tail(self, tail: pb.Frame) -> bytes:
-        self.deadline.check()
-        if (remaining := self.deadline.remaining()) is not None:
-            tail.request.timeout = remaining
-        data = tail.SerializeToString()
+    def _write_tail(self) -> bytes:
+        deadline = self.deadline
+        data = b"" if self._tail is None else self._tail.SerializeToString()
         if len(data) > MAX_OPTIONS:
             raise ResourceExhaustedError(
                 f"metadata and outputs are over the limit of {format_size(MAX_OPTIONS)}"
             )
-        return data
+        remaining = deadline.remaining()
+        if remaining == 0 or deadline.is_cancelled is not None:
+            deadline.check()
+        return data if remaining is None else data + _TIMEOUT.pack(_TIMEOUT_START, remaining)
 
     def let_go(self) -> None:
         """The inputs are the caller's again: only a request that is a copy can be repeated."""

@@ -70,8 +70,8 @@ class Dispatch:
         self._scope = contextvars.Context()
 
     def limit(self, timeout: float | None) -> None:
-        self.deadline = self.deadline.within(timeout)
         self.link_deadline = self.link_deadline.within(timeout)
+        self.deadline.at = self.link_deadline.at
 
     def replies(self) -> Generator[Message, None, None]:
         service = self.service
@@ -139,7 +139,7 @@ class Dispatch:
             self.reading = threading.Lock()
             inputs[method.stream_name] = Stream(self._read_item, turn)
         if self.link_deadline is not NEVER:
-            self.deadline.check()
+            self.deadline.check()  # Its time may have run out while the request lay unread.
         self._scope.run(CURRENT.set, self.deadline)
         turn.take(self.deadline)
         self._turn = turn

@@ -203,7 +203,7 @@ def test_many_small_tensors_arrive(client):
 
 
 def test_sizes_at_each_threshold_arrive(client):
-    for edge in (24 * KiB, 64 * KiB, MiB, 3 * MiB, 4 * MiB):
+    for edge in (60 * KiB, 64 * KiB, MiB, 3 * MiB, 4 * MiB):
         for size in (edge - 1, edge, edge + 1):
             assert_same(echo(client, random_bytes(size)), random_bytes(size))
 

@@ -4,15 +4,17 @@ A list of numbers or strings is a "run". One of mappings with the same names is 
 for each name. One of "lists" or "tuples" is a run of their lengths, and a column of their items.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, chain, repeat
-from operator import countOf, itemgetter
+import struct
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import accumulate, pairwise, repeat
+from operator import countOf, iadd, itemgetter, setitem
 from typing import Any
 
 import numpy as np
 
 from . import dtypes, strings
-from .dtypes import Array, DType
+from .dtypes import DType
 from .errors import Error, InvalidArgumentError
 from .limits import Tally, check_value_count
 
@@ -25,6 +27,7 @@ _RUNS = {
     str: dtypes.TEXT,
     bytes: dtypes.BYTES,
 }
+_CODES = {_RUNS[bool]: "?", _RUNS[int]: "q", _RUNS[float]: "d"}
 _KINDS = frozenset((*_RUNS, dict, list, tuple))
 
 
@@ -39,13 +42,13 @@ class Columns(Tally):
         self.depth, self.values = outer.depth, outer.values
         self.tokens: list[Any] = []
         self.extents: list[Any] = []
-        self.arrays: list[Array] = []
+        self.arrays: list[bytes] = []
 
     def take(self, items: Sequence[Any]) -> bool:
         """False if the list must go item by item, which also finds the place of any fault."""
         try:
             self._column(items)
-        except (_UnevenError, Error, KeyError, OverflowError):
+        except (_UnevenError, Error, KeyError, UnicodeError, struct.error):
             return False
         return True
 
@@ -64,12 +67,12 @@ class Columns(Tally):
             check_value_count(self.values + sum(lengths))
             self.tokens += "lists" if kind is list else "tuples", 2
             self._run(lengths, _RUNS[int])
-            self._column(list(chain.from_iterable(items)))
+            self._column(reduce(iadd, items, []))
         self.depth -= 1
 
     def _rows(self, rows: Sequence[dict[Any, Any]]) -> None:
         names = tuple(rows[0])
-        if set(map(type, names)) != {str} or not all(map(names.__eq__, map(tuple, rows))):
+        if set(map(type, names)) != {str} or countOf(map(tuple, rows), names) < len(rows):
             raise _UnevenError
         self.values += len(names)
         self.tokens += "rows", len(names)
@@ -79,19 +82,25 @@ class Columns(Tally):
 
     def _run(self, items: Sequence[Any], dtype: DType) -> None:
         if dtype.itemsize:
-            array = np.fromiter(items, dtype.numpy, len(items))
-        else:
-            array = np.frombuffer(strings.pack(items, dtype), np.uint8)
+            data = struct.pack(f"{len(items)}{_CODES[dtype]}", *items)
+        elif dtype is dtypes.BYTES:
+            data = strings.pack(items, dtype)
+        elif (data := "\0".join(items).encode()).count(0) >= len(items):
+            raise _UnevenError
         self.tokens += "run", dtype
-        self.extents += array.nbytes, (len(items),)
-        self.arrays.append(array)
+        self.extents += len(data), (len(items),)
+        self.arrays.append(data)
 
 
 def read_run(data: bytes | memoryview, count: int, dtype: DType) -> list[Any]:
-    if dtype not in _RUNS.values():
-        raise InvalidArgumentError(f"a run cannot be of {dtype.name}")
-    if not dtype.itemsize:
+    if dtype is dtypes.TEXT:
+        if (text := str(data, "utf-8")).count("\0") != count - 1:
+            raise InvalidArgumentError(f"its {len(data)} bytes are not {count} strings")
+        return text.split("\0")
+    if dtype is dtypes.BYTES:
         return strings.unpack(bytes(data), count, dtype)
+    if dtype not in _CODES:
+        raise InvalidArgumentError(f"a run cannot be of {dtype.name}")
     items: list[Any] = np.frombuffer(data, dtype.numpy).tolist()
     return items
 
@@ -101,15 +110,21 @@ def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> lis
     if set(map(type, columns)) == {list}:
         if kind == "rows" and len(set(map(len, columns))) == 1:
             check_value_count(count + len(columns[0]))
-            return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
+            rows: list[Any] = [{} for _ in columns[0]]
+            for name, column in zip(names, columns, strict=True):
+                any(map(setitem, rows, repeat(name), column))  # Runs to the end: all give None.
+            return rows
         if kind != "rows" and len(columns) == 2 and _are_lengths(*columns):
             lengths, items = columns
-            edges = list(accumulate(lengths, initial=0))
-            groups = map(items.__getitem__, map(slice, edges, edges[1:]))
-            return list(groups if kind == "lists" else map(tuple, groups))
+            groups: Iterable[Any]
+            if items and lengths.count(lengths[0]) == len(lengths):
+                groups = zip(*[iter(items)] * lengths[0], strict=True)
+            else:
+                groups = [items[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+            return list(map(list if kind == "lists" else tuple, groups))
     raise InvalidArgumentError(f"the columns of its {kind} do not fit each other")
 
 
 def _are_lengths(lengths: list[Any], items: list[Any]) -> bool:
-    whole = set(map(type, lengths)) <= {int}
-    return whole and min(lengths, default=0) >= 0 and sum(lengths) == len(items)
+    whole = countOf(map(type, lengths), int) == len(lengths)
+    return whole and sum(lengths) == len(items) and min(lengths, default=0) >= 0

@@ -19,7 +19,7 @@ from .layout import Layout
 from .limits import MAX_VALUES, Tally, check_header
 from .loan import Loan
 from .memo import Memo, by_type
-from .message import Message, Part, Prepared, native
+from .message import Message, Part, Prepared, to_bytes
 from .outline import PLACED, Outline, Root
 from .resident import Resident
 from .tensor import Tensor, view_of
@@ -78,6 +78,8 @@ def _message(walk: "_Walk") -> Message:
 
 def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
     arrays, parts = walk.arrays, []
+    if bytes in map(type, arrays):
+        arrays = [np.frombuffer(each, np.uint8) if type(each) is bytes else each for each in arrays]
     for size, pieces in layout.parts:
         first = pieces[0][1]
         part: Part
@@ -93,10 +95,12 @@ def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
     return parts
 
 
-def _to_bytes(array: Array | View) -> bytes:
+def _to_bytes(array: Array | View | bytes) -> bytes:
+    if isinstance(array, bytes):
+        return array
     if isinstance(array, View):
         return b"".join(GpuPart(array).chunks()) if array.array.size else b""
-    return (array if array.dtype.isnative else array.astype(native(array))).tobytes()
+    return to_bytes(array)
 
 
 class _Walk(Tally):
@@ -110,7 +114,7 @@ class _Walk(Tally):
     def __init__(self, root: Root, value: Any) -> None:
         self.depth = self.values = 0
         self.tokens: list[Any] = [root]
-        self.arrays: list[Any] = []  # An Array on the host, a View on a GPU.
+        self.arrays: list[Any] = []  # An Array or bytes on the host, a View on a GPU.
         self.extents: list[Any] = []
         self.plain: list[Any] = []  # Numbers, and the lengths of `strings`.
         self.strings: list[bytes] = []
@@ -187,7 +191,7 @@ class _Walk(Tally):
         self._string("text", data, len(value))
 
     def binary(self, value: bytes) -> None:
-        self._string("binary", value, len(value))
+        self._string("binary", bytes.__bytes__(value), len(value))
 
     def _string(self, kind: str, data: bytes, length: int) -> None:
         if length <= _SHORT_STRING:
@@ -200,7 +204,7 @@ class _Walk(Tally):
 
     def _bytes(self, data: bytes, shape: tuple[int, ...]) -> None:
         self.extents += len(data), shape
-        self.arrays.append(np.frombuffer(data, np.uint8))
+        self.arrays.append(data)
 
     def ndarray(self, array: Array) -> None:
         dtype = BY_NUMPY.get(array.dtype)

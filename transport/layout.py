@@ -9,7 +9,7 @@ from .limits import SMALL, KiB, check_header
 from .outline import Outline
 from .view import ALIGNMENT
 
-_INLINE = 24 * KiB  # Inline bytes are copied more often than those in a part, but need no block.
+_INLINE = 60 * KiB  # Inline bytes are copied more often than those in a part, but need no block.
 _PACK = 512 * KiB
 _size_of = itemgetter(0)
 

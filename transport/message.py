@@ -11,15 +11,21 @@ import numpy as np
 from .dtypes import Array
 from .errors import Error, ResourceExhaustedError
 from .limits import MiB
-from .view import raw_bytes, split
+from .view import ALIGNMENT, raw_bytes, split
 
 CHUNK = MiB
+_TINY = 2048  # Smaller tensors are cheaper to copy three times as bytes than once as arrays.
+_GAPS = [bytes(size) for size in range(ALIGNMENT)]
 _COLD_COPY_RATE = 1e9  # Bytes a second.
 
 
 def native(array: Array) -> np.dtype[np.generic]:
     dtype = array.dtype
     return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def to_bytes(array: Array) -> bytes:
+    return (array if array.dtype.isnative else array.astype(native(array))).tobytes()
 
 
 class Part:
@@ -34,20 +40,29 @@ class Part:
 
     def copies(self, buffer: Any, start: int) -> list[tuple[Array, Array]]:
         """The copies, as (target, source), that lay this part out in `buffer`."""
+        if len(self.pieces) > 1 + self.size // _TINY:
+            target = np.ndarray(self.size, np.uint8, buffer, start)
+            return [(target, np.frombuffer(self._packed(), np.uint8))]
         copies = []
         for offset, array in self.pieces:
             dtype = array.dtype if array.dtype.isnative else native(array)
             copies.append((np.ndarray(array.shape, dtype, buffer, start + offset), array))
         return copies
 
+    def _packed(self) -> bytes:
+        pieces: list[bytes] = []
+        end = 0
+        for offset, array in self.pieces:
+            data = to_bytes(array)
+            pieces += _GAPS[offset - end], data
+            end = offset + len(data)
+        return b"".join(pieces)
+
     def chunks(self) -> Iterator[memoryview]:
         """The part's bytes in order. No more than a chunk at a time is copied to get them."""
         array = self.pieces[0][1]
         if len(self.pieces) > 1:
-            pack = bytearray(self.size)
-            for target, source in self.copies(pack, 0):
-                target[...] = source
-            yield memoryview(pack)
+            yield memoryview(self._packed())
         elif array.flags.c_contiguous and array.dtype.isnative:
             yield raw_bytes(array)
         else:
@@ -65,21 +80,24 @@ class Unsent:
         self.lock = threading.Lock()
         self.remaining = size
         self._failure = ""
-        self._finished = threading.Event()
+        self._unfinished = threading.Lock()  # An Event takes ten times as long to make.
+        self._unfinished.acquire()
 
     def finish(self) -> None:
         """The link is done with it, one way or the other."""
         with self.lock:
             self.remaining = 0
             self._forget()
-        self._finished.set()
+            if self._unfinished.locked():
+                self._unfinished.release()
 
     def detach(self) -> None:
         """Stop reading the sender's tensors, so that they may change.
 
         The link gets as long as a copy would take. Whatever it has not sent by then is copied.
         """
-        if self.remaining and not self._finished.wait(0.001 + self.remaining / _COLD_COPY_RATE):
+        patience = 0.001 + self.remaining / _COLD_COPY_RATE
+        if self.remaining and not self._unfinished.acquire(timeout=patience):
             with self.lock:
                 try:
                     self._copy_rest()
@@ -102,7 +120,7 @@ class Body(Unsent):
     """The bytes that follow a frame."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        super().__init__(sum(part.size for part in parts))
+        super().__init__(sum([part.size for part in parts]))
         self._chunks = (chunk for part in parts for chunk in part.chunks())
         self._ready: deque[memoryview] = deque()
 

@@ -62,5 +62,7 @@ def unpack(data: bytes, count: int, dtype: DType) -> list[Any]:
     edges = list(itertools.accumulate(lengths.tolist(), initial=start))
     if edges[-1] != len(data):
         raise InvalidArgumentError(f"the strings need {edges[-1]} bytes, but {len(data)} came")
-    elements = [data[begin:end] for begin, end in itertools.pairwise(edges)]
-    return list(map(bytes.decode, elements)) if dtype is dtypes.TEXT else elements
+    spans = itertools.pairwise(edges)
+    if dtype is dtypes.BYTES:
+        return [data[begin:end] for begin, end in spans]
+    return [data[begin:end].decode() for begin, end in spans]

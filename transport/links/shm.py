@@ -106,7 +106,7 @@ class ShmLink(SocketLink):
         self.session.shares_in_place = True
         return int(part.home.share(self.session, shares))
 
-    def _try_stage(self, message: Message) -> bool:
+    def _try_stage(self, message: Message, header_size: int) -> bool:
         if not message.parts:
             return True
         copied = sum(part.size for part in message.parts if not lent_by(part.home, self.session))

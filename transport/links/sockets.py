@@ -3,16 +3,19 @@
 Notes are a lane's own business.
 """
 
+import fcntl
 import select
 import socket
 import struct
+import termios
+from array import array
 
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from ..form import Form
 from ..head import Head, parse_frame, read_head
-from ..limits import MAX_HEADER, MiB, format_size
-from ..message import Body, Message
+from ..limits import MAX_HEADER, QUICK_COPY, MiB, format_size
+from ..message import Body, Message, Part
 from .link import Link
 from .waiting import Waiter
 
@@ -20,6 +23,7 @@ _LENGTHS = struct.Struct("<IIII")
 _PREFIX = _LENGTHS.size
 _READ_AHEAD = 1 << 16
 _SEND_AT_ONCE = 4 * MiB
+_ALWAYS_FITS = 4096
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 # POLLRDHUP sees the peer's close behind unread data. Only Linux has it.
 _HANG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
@@ -30,8 +34,6 @@ def lost(error: OSError | None = None) -> UnavailableError:
 
 
 class SocketLink(Link):
-    writable_room = 1 << 15  # A socket that polls as writable takes this much without blocking.
-
     def __init__(self, sock: socket.socket) -> None:
         super().__init__()
         self.sock = sock
@@ -52,14 +54,27 @@ class SocketLink(Link):
 
     def try_send(self, message: Message, deadline: Deadline) -> bool:
         size = len(message.head) + len(message.tail) + len(message.inline)
-        if size > self.writable_room or not self._writable.poll(0) or not self._try_stage(message):
+        if not (self._takes_at_once(size) and self._try_stage(message, size)):
             return False
         self.send(message, deadline)
         return True
 
-    def _try_stage(self, message: Message) -> bool:
-        """Stage the message if that is short and leaves it no body."""
-        return not message.parts
+    def _takes_at_once(self, size: int) -> bool:
+        """A socket that polls as writable has a third of its buffer free."""
+        if size > _ALWAYS_FITS and (
+            size > QUICK_COPY
+            or size > self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) * 0.3
+        ):
+            return False
+        return bool(self._writable.poll(0))
+
+    def _try_stage(self, message: Message, header_size: int) -> bool:
+        """Whether the parts can be staged, and their body sent, quickly and without blocking."""
+        parts = message.parts
+        return not parts or (
+            all(type(part) is Part for part in parts)
+            and self._takes_at_once(header_size + sum(part.size for part in parts))
+        )
 
     def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
         head, tail, inline = message.head, message.tail, message.inline
@@ -132,11 +147,23 @@ class SocketLink(Link):
     def is_light(self, head: Head, form: Form) -> bool:
         """Whether `recv_value` for the last frame is short and cannot block."""
         return (
-            self._owed <= len(self._buffer)
+            (self._owed <= len(self._buffer) or self._body_comes_at_once())
             and (form.device is None or form.device == "cpu")
             and form.into is None
             and head.is_light()
         )
+
+    def _body_comes_at_once(self) -> bool:
+        missing = self._owed - len(self._buffer)
+        if missing > QUICK_COPY or type(self.sock) is not socket.socket:  # TLS has its own buffer.
+            return False
+        queued = array("i", [0])
+
+        def has_come(_: int) -> bool:
+            fcntl.ioctl(self.sock, termios.FIONREAD, queued)
+            return queued[0] >= missing
+
+        return has_come(0) or self._readable.spin(has_come)
 
     def recv(self, deadline: Deadline) -> Head:
         if self._owed or self._blocks:

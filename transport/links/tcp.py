@@ -25,7 +25,6 @@ def tune(sock: socket.socket) -> None:
 
 class TcpLink(SocketLink):
     lane = "tcp"
-    writable_room = 8192
 
     def __init__(self, sock: Any) -> None:
         super().__init__(sock)

@@ -51,9 +51,9 @@ class Waiter:
         if not self.spin():
             self.sleep(deadline, in_frame)
 
-    def spin(self) -> bool:
-        """Whether the socket became ready in a short poll."""
-        poll, lock = self.poll, _SPINNER.lock
+    def spin(self, poll: Callable[[int], object] | None = None) -> bool:
+        """Whether the socket became ready in a short poll, or else `poll` became true."""
+        poll, lock = poll or self.poll, _SPINNER.lock
         if self._skips:
             self._skips -= 1
         elif CORES > 1 and lock.acquire(False):
