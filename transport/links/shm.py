@@ -233,9 +233,10 @@ class ShmLink(SocketLink):
             self.session.read_notices()
 
     def discard(self) -> None:
+        if self._blocks:
+            self.session.read_notices()  # Their segments may not be known yet.
         while self._blocks:
             if (block := self._blocks.popleft()) > BY_CUDA_IPC:
-                self._learn_of(block)
                 if block & ON_GPU:
                     self.session.ipc.imports.release(block)
                 else:
