@@ -12,10 +12,10 @@ from typing import Any
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..transport import forks
 from ..transport.address import Address
 from ..transport.deadline import Deadline
-from ..transport.errors import Error, UnauthenticatedError, UnavailableError
+from ..transport.errors import Error, ResourceExhaustedError, UnauthenticatedError, UnavailableError
+from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links import handshake
 from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
@@ -35,7 +35,6 @@ class GrpcPort:
     """Every RPC gets a thread at once, so health checks never queue behind handlers."""
 
     def __init__(self, authorization: str | None, max_memory: int, shared: bool = False) -> None:
-        forks.grpc_started = True
         settings = dict(OPTIONS) | {
             "grpc.http2.max_ping_strikes": 0,
             # Off unless it is meant, or a second server would bind the same port in silence.
@@ -51,8 +50,10 @@ class GrpcPort:
             settings["grpc.max_receive_message_length"] = min(MAX_FRAME + max_memory, MAX_MESSAGE)
         options = list(settings.items())
         self._door = door = _Door(authorization)
-        self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
         self._health = health.Health()
+        with GRPCIO.starting():
+            self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
+        GRPCIO.objects.add(self._server)
         self._listed = [reflection.SERVICE_NAME]
         self.add(health.SERVICE, self._health.handlers)
 
@@ -103,6 +104,7 @@ class GrpcPort:
         """Cancel what is left, such as health watches, once the last replies are out."""
         if not self._stop_after(_FLUSH_SECONDS).wait(2 * _FLUSH_SECONDS):
             self._server.stop(None)
+        GRPCIO.objects.discard(self._server)
 
     def _stop_after(self, seconds: float) -> threading.Event:
         try:
@@ -131,7 +133,8 @@ class _Door(grpc.ServerInterceptor, Executor):
             if (handler := continuation(details)) is not None:
                 self._hand_over = WORKERS.reserve()
         except Error as error:
-            refuse = partial(_refuse, error.code, str(error))
+            where = "at the server, " * isinstance(error, ResourceExhaustedError)
+            refuse = partial(_refuse, error.code, f"{where}{error}")
             return grpc.stream_stream_rpc_method_handler(refuse)
         return handler
 

@@ -1,7 +1,10 @@
 """Errors for what the system refuses this process: memory, descriptors and threads."""
 
+import contextlib
 import errno
+import os
 import resource
+import threading
 
 from .errors import ResourceExhaustedError
 
@@ -24,8 +27,27 @@ def no_socket(error: OSError) -> ResourceExhaustedError:
 
 def no_thread(error: RuntimeError) -> ResourceExhaustedError:
     return ResourceExhaustedError(
-        f"cannot start a thread ({error}): raise `ulimit -u`, or pids.max"
+        f"no thread can start ({error}): see pids.max, `ulimit -u` and `ulimit -v`"
     )
+
+
+def check_room(descriptors: int, threads: int) -> None:
+    """Take so many at once and give them back, ahead of code that cannot survive a refusal."""
+    release = threading.Event()
+    with contextlib.ExitStack() as taken:
+        try:
+            for _ in range(descriptors):
+                taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            for _ in range(threads):
+                thread = threading.Thread(target=release.wait, daemon=True)
+                thread.start()
+                taken.callback(thread.join)
+        except OSError as error:
+            raise no_socket(error) from None
+        except RuntimeError as error:
+            raise no_thread(error) from None
+        finally:
+            release.set()
 
 
 def no_memory(side: str, error: MemoryError, may_have_run: bool = False) -> ResourceExhaustedError:
