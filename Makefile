@@ -16,7 +16,7 @@ probe: $(VENV)/has-base
 	$(BIN)/tensorwire probe
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(ARGS)
 
 # In the active environment, which must have CuPy, the test extra's packages and a GPU.
 test-gpu:
