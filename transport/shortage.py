@@ -26,9 +26,9 @@ def no_socket(error: OSError) -> ResourceExhaustedError:
 
 
 def no_thread(error: RuntimeError) -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        f"no thread can start ({error}): see pids.max, `ulimit -u` and `ulimit -v`"
-    )
+    """It may come after a request has gone. Whoever knows better corrects `may_have_run`."""
+    message = f"no thread can start ({error}): see pids.max, `ulimit -u` and `ulimit -v`"
+    return ResourceExhaustedError(message, may_have_run=True)
 
 
 def check_room(descriptors: int, threads: int) -> None:
