@@ -10,7 +10,9 @@ import pytest
 import tensorwire as tw
 from hypothesis import given
 from hypothesis import strategies as st
+from tensorwire.protos import tensorwire_pb2 as pb
 from tensorwire.transport import dtypes, limits
+from tensorwire.transport.template import Template
 
 from .harness import GiB, KiB, MiB, assert_same, echo, random_bytes, served
 
@@ -181,6 +183,28 @@ def test_numbers_too_long_to_print_are_refused(client):
             client.loan(shape, "uint8")
     with pytest.raises(tw.InvalidArgumentError, match="not a size"):
         tw.Store("9" * 400)
+
+
+def test_int_keys_that_were_chosen_to_collide_are_refused():
+    size, chain = 1 << 18, [0]  # CPython ends up probing from slot i to slot 5 * i + 1.
+    while len(chain) < size * 2 // 5:
+        chain.append((5 * chain[-1] + 1) % size)
+    taken, keys = set(chain), list(chain)
+    for key in range(size, 16 * size):
+        slot, rest = key % size, key
+        while slot in taken and rest:
+            rest >>= 5
+            slot = (5 * slot + 1 + rest) % size
+        if slot in taken and len(keys) < size * 2 // 3:
+            keys.append(key)
+
+    def template(keys):
+        frame = pb.Frame(item={"value": {"mapping": {"items": [{"index": key} for key in keys]}}})
+        return Template(frame, "item", False)
+
+    assert len(template(range(len(keys))).slots) == len(keys) + 1
+    with pytest.raises(tw.InvalidArgumentError, match="keys collide"):
+        template(keys)
 
 
 def test_subclasses_arrive_as_their_plain_type(client):

@@ -108,7 +108,7 @@ def read_run(data: bytes | memoryview, count: int, dtype: DType) -> list[Any]:
 def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> list[Any]:
     """The list that a peer has sent as "rows", "lists" or "tuples", after `count` items."""
     if set(map(type, columns)) == {list}:
-        if kind == "rows" and len(set(map(len, columns))) == 1:
+        if kind == "rows" and set(map(type, names)) == {str} and len(set(map(len, columns))) == 1:
             check_value_count(count + len(columns[0]))
             rows: list[Any] = [{} for _ in columns[0]]
             for name, column in zip(names, columns, strict=True):

@@ -1,6 +1,8 @@
 """Reading the structure of a peer's value, and putting the value together from its leaves."""
 
+import itertools
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,9 @@ from .limits import Tally, check_tensor_count
 from .outline import CONTAINERS, KEYED, PLAIN
 
 Path = tuple[str | int, ...]
+
+_FEW_KEYS = 1024
+_SECONDS_A_KEY = 5e-6  # Of CPU time, and fifty times what an honest key takes.
 
 
 class Template(Tally):
@@ -29,6 +34,7 @@ class Template(Tally):
         self.geometry: list[int] = []
         self.plain_slots: list[int] = []
         self._compact = compact
+        self._patience = 1.0  # Seconds, for keys.
         self._codes = ["<"]
         self._strings: list[tuple[int, bool]] = []  # Its place among the plain values; is it text.
         self._containers: list[tuple[int, str, Any, int, int]] = []  # Each after those in it.
@@ -65,6 +71,8 @@ class Template(Tally):
         count, first, keyed = len(nodes), len(self.slots), kind in KEYED
         self.enter(count)
         self.slots += [None] * count
+        if keyed and count > _FEW_KEYS:
+            self._try_keys([node.name or read_key(node) for node in nodes])
         keys: dict[str | int, None] = {}
         for index, node in enumerate(nodes[:]):
             key = node.name or read_key(node) if keyed else index
@@ -79,6 +87,17 @@ class Template(Tally):
                 raise
         self.depth -= 1
         self._containers.append((slot, kind, tuple(keys), first, first + count))
+
+    def _try_keys(self, keys: list[str | int]) -> None:
+        """Python does not salt the hashes of ints, so chosen ones fill a dict in quadratic time."""
+        table: dict[str | int, None] = {}
+        start = time.thread_time()
+        self._patience += _SECONDS_A_KEY * len(keys)
+        for at in range(0, len(keys), _FEW_KEYS):
+            table.update(zip(keys[at : at + _FEW_KEYS], itertools.repeat(None)))
+            if time.thread_time() - start > self._patience:
+                raise InvalidArgumentError("its int keys collide in a dict: use text keys")
+        self._patience -= time.thread_time() - start
 
     def _leaf(self, tensor: pb.Tensor, kind: str, slot: int, path: Path) -> None:
         check_tensor_count(len(self.leaves) + 1)
