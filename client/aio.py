@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 from ..transport import builtin
 from ..transport.address import DEFAULT
 from ..transport.waits import outcome, outlast
-from ..transport.workers import WORKERS
+from ..transport.workers import WORKERS, run_by
 from . import store
 from .aio_streams import AsyncDuplex, AsyncResults, complete, off_loop, start
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
@@ -119,7 +119,7 @@ class Client(BaseClient):
 
     async def close(self) -> None:
         """Cancel the calls in flight. Tensors that were received stay valid."""
-        await outlast(WORKERS.submit(self._endpoint.close))
+        await outlast(run_by(WORKERS.start_or_run, self._endpoint.close))
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,7 +142,7 @@ class Connecting:
         try:
             await outcome(connecting)
         except asyncio.CancelledError:
-            WORKERS.start(client._endpoint.close)
+            WORKERS.start_or_run(client._endpoint.close)
             raise
         connecting.result()
         return client

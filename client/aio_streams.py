@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, Self
 
 from ..transport.deadline import NEVER, Deadline
+from ..transport.errors import Error
 from ..transport.links.sockets import SocketLink
 from ..transport.waits import outcome, outlast, wake
-from ..transport.workers import WORKERS
+from ..transport.workers import WORKERS, run_by
 from .call import END, Call
 from .streams import OpenCall, at_the_end, too_late
 
@@ -139,7 +140,11 @@ class AsyncResults(OpenCall):
                     again, step = reader.note_failure(partial(receive_now, call, link))
                     if not again:
                         return step
-                self._pending = WORKERS.submit(reader.next, step)
+                try:
+                    self._pending = WORKERS.submit(reader.next, step)
+                except Error:
+                    reader.close()  # It must not go on without the item that was begun.
+                    raise
             if not await outcome(self._pending, timeout and patience.remaining()):
                 raise too_late()
             try:
@@ -165,7 +170,7 @@ class AsyncResults(OpenCall):
         self._call.cancel()
         self._started = True
         async with self._starting, self._reading:  # The socket must not close under the loop.
-            await outlast(WORKERS.submit(self._reader.close))
+            await outlast(run_by(WORKERS.start_or_run, self._reader.close))
             self._pending = None
 
     aclose = close

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
 from ..transport.outbox import Outbox
+from ..transport.shortage import no_thread
 from ..transport.workers import WORKERS
 from .settings import Settings
 
@@ -84,26 +86,47 @@ class DirectChannel:
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
         self._stubs: dict[tuple[str, bool], Any] = {}
+        self._opening = threading.Lock()  # No RPC may come to rely on a thread that fails to start.
         GRPCIO.objects.add(self._channel)
 
     def open(
         self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
     ) -> Rpc:
         try:
-            stub = self._stubs.get((path, only is None))
+            stub: Any = self._stubs.get((path, only is None))
             if stub is None:
                 make = self._channel.stream_stream if only is None else self._channel.unary_stream
                 stub = self._stubs[path, only is None] = make(path)
-            outbox = Outbox() if only is None else None
-            request: Any = only if outbox is None else iter(outbox)
-            call = stub(request, timeout, (*self._metadata, *headers) or None)
-            return _DirectRpc(call, outbox, self._foreign)
+            metadata = (*self._metadata, *headers) or None
+            if only is not None:
+                return _DirectRpc(stub(only, timeout, metadata), None, self._foreign)
+            outbox = Outbox()
+            with self._opening:
+                try:
+                    return _DirectRpc(stub(iter(outbox), timeout, metadata), outbox, self._foreign)
+                except RuntimeError as error:
+                    _undo_start(error)
+                    raise no_thread(error) from None
         except ValueError:
             raise errors.UnavailableError("the channel is closed") from None
 
     def close(self) -> None:
         self._channel.close()
         GRPCIO.objects.discard(self._channel)
+
+
+def _undo_start(error: RuntimeError) -> None:
+    """End an RPC for which grpcio could not start a thread. Only the traceback still has it.
+
+    If that was the thread which takes the channel's events, grpcio believes that it runs, and all
+    later streams and `close` would wait for it. So its work is done here. There is no public way.
+    """
+    frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    spinner = frames.get("_run_channel_spin_thread")
+    frame = frames["create" if spinner else "__call__"]
+    frame.f_locals["call"].cancel(grpc.StatusCode.CANCELLED.value[0], "no thread")
+    if spinner:
+        spinner.f_locals["channel_spin"]()
 
 
 class _DirectRpc:
