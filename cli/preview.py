@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .exits import Failure
 from .terminal import table
 
 _ELEMENTS = 4
 _PLAIN_ELEMENTS = 16
 _BYTES = 40
+_NAME = 1024
 _BITS = 2048  # Python refuses to print integers that are much longer.
 
 
@@ -23,6 +25,8 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         if len(kinds) > 1 or not kinds <= {bool, int, float, str, bytes}:
             parts = enumerate(value)
     for key, part in parts:
+        if len(name) > _NAME:  # It would be repeated for every part under it.
+            raise Failure(f"the name {name[:40]!r}... is over the limit of {_NAME:,} characters")
         yield from leaves(part, f"{name}.{key}" if name else str(key) or '""')
     if not parts:
         yield name or "result", value

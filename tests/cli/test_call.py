@@ -4,10 +4,13 @@ import json
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 import tensorwire as tw
+from tensorwire.cli.exits import Failure
 from tensorwire.cli.preview import show
 
 from ..harness import MiB, Process, ServerProcess, eventually, run_script
@@ -46,6 +49,8 @@ def test_the_preview_takes_extreme_values(capsys):
     assert deep.endswith("1]  1")
     assert huge.endswith("(16,610 bits)")
     assert len(long) > 5000 > len(short)
+    with pytest.raises(Failure, match="limit of 1,024 characters"):
+        show({"n" * MiB: [None] * 1000})
 
 
 def test_streams_are_shown_or_saved_item_by_item(address, tmp_path):
@@ -139,6 +144,20 @@ def test_stats_shows_what_each_peer_holds(address):
         kept = client.call("inputs", {"x": np.ones(3 * MiB, np.uint8)})
         assert re.search(rf"\b{os.getpid()}\b.* shared_out +3 MiB", succeeds("stats", address))
         del kept
+
+
+def test_health_survives_an_answer_that_does_not_parse():
+    check = {"Check": grpc.unary_unary_rpc_method_handler(lambda request, context: b"\xff")}
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(
+            pool, [grpc.method_handlers_generic_handler("grpc.health.v1.Health", check)]
+        )
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            assert "does not parse" in fails(3, "health", f":{port}")
+        finally:
+            server.stop(0).wait()
 
 
 def test_health_needs_no_token_and_notices_a_frozen_server():
