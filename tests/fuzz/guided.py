@@ -19,6 +19,7 @@ def main(name, folder, seconds):
             return atheris.Mutate(data, len(data) + 16)  # It knows what the code compares with.
 
     judge = Judge(name)
+    judge.warm_up()
     mutator = Guided(judge.seeds)
     (corpus := Path(folder, "corpus")).mkdir(parents=True)
     for number, case in enumerate(judge.seeds):
@@ -35,7 +36,7 @@ def main(name, folder, seconds):
         return mutant if len(mutant) <= limit else data
 
     flags = f"max_total_time={seconds}", f"max_len={MAX_CASE}", "timeout=60", "rss_limit_mb=2048"
-    flags += "reload=0", "print_final_stats=1", f"artifact_prefix={folder}/finding-"
+    flags += "reload=0", "report_slow_units=60", f"artifact_prefix={folder}/finding-"
     arguments = [name, *(f"-{flag}" for flag in flags), str(corpus)]
     atheris.Setup(arguments, test, custom_mutator=mutate)
     atheris.Fuzz()

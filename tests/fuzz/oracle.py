@@ -1,5 +1,6 @@
 """What must hold for every input of every target."""
 
+import contextlib
 import importlib
 import itertools
 import logging
@@ -50,6 +51,12 @@ class Judge(logging.Handler):
         ours = [frame for frame in frames if "/lib/python" not in frame.filename]
         kind = f"{type(error).__name__} in {ours[-1].name}:{ours[-1].lineno}" if ours else "unknown"
         self._faults.append((kind, "".join(traceback.format_exception(error))))
+
+    def warm_up(self):
+        """Make the lazy imports, which take seconds if they are instrumented."""
+        for case in self.seeds:
+            with contextlib.suppress(Exception):  # It fails again when it is judged.
+                self._target.run(case)
 
     def faults(self, data):
         """For a pickled case, a report for each kind of fault that has not had one."""

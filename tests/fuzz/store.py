@@ -63,8 +63,9 @@ class PackedPut:
 
     def run(self):
         image = np.zeros(MiB + MiB // 8, np.uint8)
-        inputs, _ = pack("fuzz", image)
+        inputs, fill = pack("fuzz", image)
         if self.in_vault:
+            fill()  # A vault with holes is refused.
             image = inputs["image"].view.array
         image[:70_000] = np.frombuffer(self.image[:70_000].ljust(70_000, b"\0"), np.uint8)
         inputs |= {"head": bytes(self.head), "inline": self.inline, "offsets": self.offsets}
