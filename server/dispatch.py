@@ -89,7 +89,8 @@ class Dispatch:
                 outcome = None
             except (Error, MemoryError) as fault:
                 error = fault if isinstance(fault, Error) else no_memory("server", fault)
-                self.link.discard()
+                if self.reading is None:  # Otherwise another thread may be claiming an item.
+                    self.link.discard()
                 if self._turn is not None:
                     self._turn.give()
                 error.may_have_run = self._turn is not None
