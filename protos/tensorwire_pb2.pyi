@@ -104,7 +104,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[bytes] = ..., committed: _Optional[str] = ..., weak_type: bool = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary", "run", "rows", "lists", "tuples")
+    __slots__ = ("name", "index", "tensor", "boolean", "integer", "real", "text", "binary", "list", "tuple", "mapping", "big_integer", "long_text", "long_binary", "run", "rows", "lists", "tuples", "pairs", "mixed")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +123,8 @@ class Value(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     LISTS_FIELD_NUMBER: _ClassVar[int]
     TUPLES_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    MIXED_FIELD_NUMBER: _ClassVar[int]
     name: str
     index: int
     tensor: Tensor
@@ -141,7 +143,9 @@ class Value(_message.Message):
     rows: Values
     lists: Values
     tuples: Values
-    def __init__(self, name: _Optional[str] = ..., index: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[Values, _Mapping]] = ..., tuple: _Optional[_Union[Values, _Mapping]] = ..., mapping: _Optional[_Union[Values, _Mapping]] = ..., big_integer: _Optional[bytes] = ..., long_text: _Optional[_Union[Tensor, _Mapping]] = ..., long_binary: _Optional[_Union[Tensor, _Mapping]] = ..., run: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Values, _Mapping]] = ..., lists: _Optional[_Union[Values, _Mapping]] = ..., tuples: _Optional[_Union[Values, _Mapping]] = ...) -> None: ...
+    pairs: Values
+    mixed: Values
+    def __init__(self, name: _Optional[str] = ..., index: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[Values, _Mapping]] = ..., tuple: _Optional[_Union[Values, _Mapping]] = ..., mapping: _Optional[_Union[Values, _Mapping]] = ..., big_integer: _Optional[bytes] = ..., long_text: _Optional[_Union[Tensor, _Mapping]] = ..., long_binary: _Optional[_Union[Tensor, _Mapping]] = ..., run: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Values, _Mapping]] = ..., lists: _Optional[_Union[Values, _Mapping]] = ..., tuples: _Optional[_Union[Values, _Mapping]] = ..., pairs: _Optional[_Union[Values, _Mapping]] = ..., mixed: _Optional[_Union[Values, _Mapping]] = ...) -> None: ...
 
 class Values(_message.Message):
     __slots__ = ("items",)

@@ -12,6 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorwire.protos import tensorwire_pb2 as pb
 from tensorwire.transport import dtypes, limits
+from tensorwire.transport.columns import join
+from tensorwire.transport.encode import encode
+from tensorwire.transport.head import read_head
 from tensorwire.transport.template import Template
 
 from .harness import GiB, KiB, MiB, assert_same, echo, random_bytes, served
@@ -75,7 +78,8 @@ def alike(inner):
     )
 
 
-SCALARS = [st.booleans(), st.integers(), st.integers(-9, 9), st.floats(), st.text(), st.binary()]
+SCALARS = [st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary()]
+SCALARS += [st.one_of(*SCALARS, st.lists(st.one_of(SCALARS), max_size=2))]
 TABLES = st.recursive(st.sampled_from(SCALARS), alike, max_leaves=4).flatmap(
     lambda rows: st.lists(rows, min_size=1, max_size=4)
 )
@@ -83,7 +87,8 @@ TABLES = st.recursive(st.sampled_from(SCALARS), alike, max_leaves=4).flatmap(
 
 @given(rows=TABLES, repeats=st.sampled_from([16, 600]))
 def test_a_long_list_of_like_values_comes_back_the_same(client, rows, repeats):
-    assert_same(echo(client, rows * repeats), rows * repeats)
+    value = [rows * repeats, {f"é{index}": row for index, row in enumerate(rows * repeats)}]
+    assert_same(echo(client, value), value)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +112,40 @@ def test_a_long_list_of_like_values_comes_back_the_same(client, rows, repeats):
 def test_the_odd_one_in_a_long_list_is_kept(client, usual, odd):
     for value in ([odd, *[usual] * 600], [*[usual] * 600, odd]):
         assert_same(echo(client, value), value)
+        by_name = {str(index): item for index, item in enumerate(value)}
+        assert_same(client.call("anything", by_name), by_name)
+        assert_same(echo(client, by_name | {7: usual}), by_name | {7: usual})
+
+
+def test_columns_do_not_lower_the_limit_of_items(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_VALUES", 302)
+    value = [{str(index): index for index in range(150)}] * 2
+    message = encode(("item",), value)
+    assert read_head(message.head).make_plan().build([message.inline], None) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [
+        ("rows", [[1, 2], [3]]),
+        ("rows", [[1], 5]),
+        ("rows", []),
+        ("pairs", [[1, 2], ["a", "a"]]),
+        ("pairs", [[1], [1]]),
+        ("pairs", [[1], []]),
+        ("lists", [[2], [1]]),
+        ("lists", [[-1, 2], [1]]),
+        ("tuples", [[1.0], [1]]),
+        ("tuples", [[1]]),
+        ("mixed", [[1, 1], [5]]),
+        ("mixed", [[2], [5]]),
+        ("mixed", [[-1], [5]]),
+        ("mixed", []),
+    ],
+)
+def test_columns_that_do_not_fit_are_refused(kind, columns):
+    with pytest.raises(tw.InvalidArgumentError, match=f"columns of its {kind} do not fit"):
+        join(kind, "ab"[: len(columns)], columns, 0)
 
 
 def test_lists_that_come_in_columns_share_nothing(client):
@@ -295,7 +334,7 @@ def test_past_a_limit_of_size_the_call_is_refused(client):
         ([[0] * 2001] * 2000, "more items than the limit of 4,000,000"),
         ([np.zeros(())] * (limits.MAX_TENSORS + 1), "more tensors than the limit of 250,000"),
         ({"k" * limits.MAX_HEADER: 0}, "header is over the limit of 64 MiB"),
-        ([{"k" * MiB: None}] * 100_000, "header is over the limit of 64 MiB"),
+        ([{"k" * MiB: np.zeros(())}] * 100_000, "header is over the limit of 64 MiB"),
     ):
         with pytest.raises(tw.ResourceExhaustedError, match=message):
             echo(client, value)

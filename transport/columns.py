@@ -1,14 +1,14 @@
-"""Long lists of plain values that are all alike travel as arrays, with no Python loop over items.
+"""Large containers of plain values travel as arrays, with no Python loop over their items.
 
-A list of numbers or strings is a "run". One of mappings with the same names is "rows": a column
-for each name. One of "lists" or "tuples" is a run of their lengths, and a column of their items.
+The kinds "run", "rows", "lists", "tuples", "pairs" and "mixed" are described in the .proto file.
 """
 
 import struct
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from itertools import accumulate, pairwise, repeat
-from operator import countOf, iadd, itemgetter, setitem
+from itertools import accumulate, compress, pairwise, repeat
+from operator import countOf, iadd, is_, itemgetter, setitem
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from .dtypes import DType
 from .errors import Error, InvalidArgumentError
 from .limits import Tally, check_value_count
 
-FROM = 16  # A shorter list is cheaper item by item.
+FROM, PAIRS_FROM = 16, 64  # A shorter list or mapping is cheaper item by item.
 
 _RUNS = {
     bool: dtypes.BY_NAME["bool"],
@@ -28,7 +28,7 @@ _RUNS = {
     bytes: dtypes.BYTES,
 }
 _CODES = {_RUNS[bool]: "?", _RUNS[int]: "q", _RUNS[float]: "d"}
-_KINDS = frozenset((*_RUNS, dict, list, tuple))
+_KINDS = (*_RUNS, dict, list, tuple)
 
 
 class _UnevenError(Exception):
@@ -36,7 +36,7 @@ class _UnevenError(Exception):
 
 
 class Columns(Tally):
-    """The tokens, extents and arrays of one list. It goes on from the count of `outer`."""
+    """The tokens, extents and arrays of one container. It goes on from the count of `outer`."""
 
     def __init__(self, outer: Tally) -> None:
         self.depth, self.values = outer.depth, outer.values
@@ -44,10 +44,10 @@ class Columns(Tally):
         self.extents: list[Any] = []
         self.arrays: list[bytes] = []
 
-    def take(self, items: Sequence[Any]) -> bool:
-        """False if the list must go item by item, which also finds the place of any fault."""
+    def take(self, items: Sequence[Any] | dict[Any, Any]) -> bool:
+        """False if they must go item by item, which also finds the place of any fault."""
         try:
-            self._column(items)
+            self._pairs(items) if isinstance(items, dict) else self._column(items)
         except (_UnevenError, Error, KeyError, UnicodeError, struct.error):
             return False
         return True
@@ -55,9 +55,11 @@ class Columns(Tally):
     def _column(self, items: Sequence[Any]) -> None:
         self.enter(len(items))
         kind = type(items[0]) if items else int
-        if kind not in _KINDS or countOf(map(type, items), kind) < len(items):
+        if kind is not NoneType and kind not in _KINDS:
             raise _UnevenError
-        if kind is dict:
+        if kind is NoneType or not _all_are(kind, items):
+            self._mixed(items)
+        elif kind is dict:
             self._rows(items)
         elif kind in _RUNS:
             self._run(items, _RUNS[kind])
@@ -70,9 +72,30 @@ class Columns(Tally):
             self._column(reduce(iadd, items, []))
         self.depth -= 1
 
+    def _mixed(self, items: Sequence[Any]) -> None:
+        kinds = list(map(type, items))
+        found = set(kinds)
+        present = [kind for kind in _KINDS if kind in found]
+        if not found <= {NoneType, *present}:
+            raise _UnevenError
+        numbers = {kind: number for number, kind in enumerate([NoneType, *present])}
+        self.values += len(numbers)
+        self.tokens += "mixed", len(numbers)
+        self._run(list(map(numbers.__getitem__, kinds)), _RUNS[int])
+        for kind in present:
+            self._column(list(compress(items, map(is_, kinds, repeat(kind)))))
+
+    def _pairs(self, mapping: dict[Any, Any]) -> None:
+        if not _all_are(str, names := list(mapping)):
+            raise _UnevenError
+        self.values += 2
+        self.tokens += "pairs", 2
+        self._column(list(mapping.values()))
+        self._column(names)
+
     def _rows(self, rows: Sequence[dict[Any, Any]]) -> None:
         names = tuple(rows[0])
-        if set(map(type, names)) != {str} or countOf(map(tuple, rows), names) < len(rows):
+        if not (names and _all_are(str, names)) or countOf(map(tuple, rows), names) < len(rows):
             raise _UnevenError
         self.values += len(names)
         self.tokens += "rows", len(names)
@@ -105,26 +128,59 @@ def read_run(data: bytes | memoryview, count: int, dtype: DType) -> list[Any]:
     return items
 
 
-def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> list[Any]:
-    """The list that a peer has sent as "rows", "lists" or "tuples", after `count` items."""
-    if set(map(type, columns)) == {list}:
-        if kind == "rows" and set(map(type, names)) == {str} and len(set(map(len, columns))) == 1:
-            check_value_count(count + len(columns[0]))
-            rows: list[Any] = [{} for _ in columns[0]]
-            for name, column in zip(names, columns, strict=True):
-                any(map(setitem, rows, repeat(name), column))  # Runs to the end: all give None.
-            return rows
-        if kind != "rows" and len(columns) == 2 and _are_lengths(*columns):
-            lengths, items = columns
-            groups: Iterable[Any]
-            if items and lengths.count(lengths[0]) == len(lengths):
-                groups = zip(*[iter(items)] * lengths[0], strict=True)
-            else:
-                groups = [items[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
-            return list(map(list if kind == "lists" else tuple, groups))
-    raise InvalidArgumentError(f"the columns of its {kind} do not fit each other")
+def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> Any:
+    """What a peer has sent as one of the kinds of columns, after `count` items."""
+    value: Any = None
+    if not _all_are(list, columns):
+        pass
+    elif kind == "rows":
+        value = _join_rows(names, columns, count)
+    elif kind == "mixed" and columns:
+        value = _join_mixed(*columns)
+    elif len(columns) == 2:
+        value = _join_pairs(*columns) if kind == "pairs" else _join_groups(kind, *columns)
+    if value is None:
+        raise InvalidArgumentError(f"the columns of its {kind} do not fit each other")
+    return value
 
 
-def _are_lengths(lengths: list[Any], items: list[Any]) -> bool:
-    whole = countOf(map(type, lengths), int) == len(lengths)
-    return whole and sum(lengths) == len(items) and min(lengths, default=0) >= 0
+def _join_rows(names: Sequence[Any], columns: list[Any], count: int) -> list[Any] | None:
+    if len(set(map(len, columns))) != 1 or not _all_are(str, names):
+        return None
+    check_value_count(count + len(columns[0]))
+    rows: list[Any] = [{} for _ in columns[0]]
+    for name, column in zip(names, columns, strict=True):
+        any(map(setitem, rows, repeat(name), column))  # It runs to the end: each gives None.
+    return rows
+
+
+def _join_mixed(numbers: list[Any], *columns: list[Any]) -> list[Any] | None:
+    if len(columns) > len(_KINDS) or not _all_are(int, numbers):
+        return None
+    counts = [numbers.count(number) for number in range(len(columns) + 1)]
+    if sum(counts) != len(numbers) or counts[1:] != list(map(len, columns)):
+        return None
+    sources = [repeat(None), *map(iter, columns)]
+    return list(map(next, map(sources.__getitem__, numbers)))
+
+
+def _join_pairs(values: list[Any], names: list[Any]) -> dict[str, Any] | None:
+    if len(names) != len(values) or not _all_are(str, names):
+        return None
+    mapping = dict(zip(names, values, strict=True))
+    return mapping if len(mapping) == len(names) else None
+
+
+def _join_groups(kind: str, lengths: list[Any], items: list[Any]) -> list[Any] | None:
+    if not _all_are(int, lengths) or sum(lengths) != len(items) or min(lengths, default=0) < 0:
+        return None
+    groups: Iterable[Any]
+    if items and lengths.count(lengths[0]) == len(lengths):
+        groups = zip(*[iter(items)] * lengths[0], strict=True)
+    else:
+        groups = [items[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+    return list(map(list if kind == "lists" else tuple, groups))
+
+
+def _all_are(kind: type, items: Sequence[Any]) -> bool:
+    return countOf(map(type, items), kind) == len(items)

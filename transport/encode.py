@@ -11,7 +11,7 @@ import numpy as np
 from . import columns, frameworks, places, strings
 from .columns import Columns
 from .dtypes import BY_NUMPY, UINT8, Array
-from .errors import Error, InvalidArgumentError
+from .errors import Error, InvalidArgumentError, ResourceExhaustedError
 from .frameworks import SELF_SUFFICIENT
 from .gpu.copies import GpuPart, mark
 from .gpu.devices import DEVICES
@@ -34,7 +34,11 @@ def encode(root: Root, value: Any) -> Message:
     """A message for `value`. Its larger tensors are read only when it is staged or sent."""
     if isinstance(value, Prepared) and root == ("result", True):
         return value.message()
-    return _message(_Walk(root, value))
+    try:
+        return _message(_Walk(root, value))
+    except ResourceExhaustedError:
+        pass  # Columns count for more items and tensors than they stand for.
+    return encode_by_item(root, value)
 
 
 def encode_by_item(root: Root, value: Any) -> Message:
@@ -43,7 +47,7 @@ def encode_by_item(root: Root, value: Any) -> Message:
 
 
 def encode_on_host(root: Root, value: Any) -> Message | None:
-    """None, with nothing moved, if the value has a loan or a GPU tensor."""
+    """With its count of items. None, and nothing moves, if it has a loan or a GPU tensor."""
     walk = _Walk(root, value)
     return None if walk.loans or walk.marks else _message(walk)
 
@@ -128,6 +132,8 @@ class _Walk(Tally):
         (_STEPS.get(type(value)) or _find_step(value))(self, value)
 
     def mapping(self, mapping: Mapping[Any, Any]) -> None:
+        if len(mapping) >= columns.PAIRS_FROM and self._in_columns(dict(mapping)):
+            return
         items = list(mapping.items())
         self.enter(len(items))
         tokens = self.tokens
@@ -156,8 +162,8 @@ class _Walk(Tally):
                 raise
         self.depth -= 1
 
-    def _in_columns(self, items: tuple[Any, ...]) -> bool:
-        if self.patience <= 0:
+    def _in_columns(self, items: tuple[Any, ...] | dict[Any, Any]) -> bool:
+        if self.patience <= 0 or (not self.depth and self.tokens[0][0] == "inputs"):
             return False
         made = Columns(self)
         if not made.take(items):

@@ -15,7 +15,7 @@ Root = tuple[Any, ...]
 
 # For each kind of plain value, its code in `struct`. That of a string is for its length.
 PLAIN = {"boolean": "?", "integer": "q", "real": "d", "text": "H", "binary": "H"}
-CONTAINERS = frozenset(("list", "tuple", "mapping", "rows", "lists", "tuples"))
+CONTAINERS = frozenset(("list", "tuple", "mapping", "rows", "pairs", "mixed", "lists", "tuples"))
 KEYED = frozenset(("mapping", "rows"))
 PLACED = "placed"  # Comes before a tensor, with (gpu, committed, weak_type).
 

@@ -52,20 +52,21 @@ class Plan:
     """For each leaf, `geometry` has its part, offset, size and rank, and then its dimensions."""
 
     __slots__ = (
-        *("_count", "_steps", "copied", "inline_size"),
-        *("leaves", "nbytes", "placed", "root", "template"),
+        *("_count", "_leaves", "_sizes", "_steps", "copied"),
+        *("inline_size", "nbytes", "placed", "root", "template"),
     )
 
     def __init__(self, template: Template, geometry: Sequence[int], sizes: Sequence[int]) -> None:
         self.template, self.root, self.placed = template, template.root, template.placed
-        self.leaves: list[Leaf] = []
+        self._sizes = sizes
+        self._leaves: list[Leaf] | None = None
         self._steps: list[tuple[Any, ...]] = []  # What `build` needs of each leaf.
         self._count = template.values
         ends = [0] * (len(sizes) + 1)  # How much of each part the leaves so far take.
         at = copied = nbytes = 0
         path: Path = ()
         try:
-            for slot, path, kind, dtype, data, origin in template.leaves:
+            for index, (slot, path, kind, dtype, data, _) in enumerate(template.leaves):  # noqa: B007
                 if at + 4 > len(geometry):
                     raise InvalidArgumentError("the geometry has no place for it")
                 part, start, size, rank = geometry[at : at + 4]
@@ -86,20 +87,16 @@ class Plan:
                 if kind == "run":
                     self._count += count
                     check_value_count(self._count)
-                numeric = kind == "tensor" and dtype.itemsize > 0
-                fills = in_place = False
-                if numeric and part:
-                    fills = size == sizes[part - 1]
+                element = dtype.numpy if kind == "tensor" and dtype.itemsize else None
+                in_place = False
+                if part and element is not None:
                     crowded = copied > _COPY_OUT and not start % ALIGNMENT
-                    in_place = crowded or (fills and size >= SMALL)
+                    in_place = crowded or SMALL <= size == sizes[part - 1]
                 nbytes += size
                 if not in_place:
                     copied += size
                 end = start + size
-                place = path, kind, dtype, shape, part, start, end, data, in_place, numeric, fills
-                self.leaves.append(leaf := _new_tuple(Leaf, place + origin))
-                element = dtype.numpy if numeric else None
-                self._steps.append((leaf, slot, shape, element, part, start, end, in_place))
+                self._steps.append((index, slot, shape, element, part, start, end, data, in_place))
             path = ()
             if at != len(geometry):
                 raise InvalidArgumentError("the geometry does not fit the outline")
@@ -110,6 +107,19 @@ class Plan:
             places.name(error, self.root)
             raise
         self.inline_size, self.copied, self.nbytes = ends[0], copied, nbytes
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        if self._leaves is None:
+            self._leaves = [self._leaf(*step) for step in self._steps]
+        return self._leaves
+
+    def _leaf(self, index: int, slot: int, shape: Any, element: Any, *place: Any) -> Leaf:
+        _, path, kind, dtype, _, origin = self.template.leaves[index]
+        part, start, end = place[:3]
+        numeric = element is not None
+        fills = numeric and part > 0 and end - start == self._sizes[part - 1]
+        return _new_tuple(Leaf, (path, kind, dtype, shape, *place, numeric, fills, *origin))
 
     def build(
         self,
@@ -132,23 +142,25 @@ class Plan:
             for slot, value in zip(template.plain_slots, plain):  # noqa: B905
                 values[slot] = value
         try:
-            for leaf, slot, shape, dtype, part, start, end, in_place in self._steps:
+            for index, slot, shape, dtype, part, start, end, source, in_place in self._steps:
                 if in_place or part in targets:
                     array = _ndarray(shape, dtype, parts[part], start)
                 else:
-                    source = leaf.data
                     if source is None:
                         source = parts[part].data[start:end] if part else inline[start:end]
                     if dtype is None:
-                        values[slot] = _read_objects(source, leaf)
+                        values[slot] = _read_objects(source, shape, *template.leaves[index][2:4])
                         continue
                     buffer = bytearray(end - start + ALIGNMENT)
                     offset = -addressof(_first_byte(buffer)) % ALIGNMENT
                     memoryview(buffer)[offset : offset + end - start] = source
                     array = _ndarray(shape, dtype, buffer, offset)
-                values[slot] = array if present is None else present(View(array, leaf.dtype), leaf)
+                if present is not None:
+                    leaf = (self._leaves or self.leaves)[index]
+                    array = present(View(array, leaf.dtype), leaf)
+                values[slot] = array
         except Error as error:
-            places.add(error, *leaf.path)
+            places.add(error, *self.leaves[index].path)
             places.name(error, self.root)
             raise
         return template.assemble(values, self._count)
@@ -167,8 +179,7 @@ def _check_place(part: int, start: int, size: int, sizes: Sequence[int], ends: l
         raise InvalidArgumentError(f"at offset {start} it overlaps an earlier tensor")
 
 
-def _read_objects(data: bytes | memoryview, leaf: Leaf) -> Any:
-    kind, dtype, shape = leaf.kind, leaf.dtype, leaf.shape
+def _read_objects(data: bytes | memoryview, shape: tuple[int, ...], kind: str, dtype: DType) -> Any:
     try:
         if kind == "run":
             return columns.read_run(data, count_elements(shape), dtype)

@@ -14,6 +14,7 @@ from .outline import CONTAINERS, KEYED, PLAIN
 
 Path = tuple[str | int, ...]
 
+_HOST = b"", "", False
 _FEW_KEYS = 1024
 _SECONDS_A_KEY = 5e-6  # Of CPU time, and fifty times what an honest key takes.
 
@@ -46,7 +47,7 @@ class Template(Tally):
         except Error as error:
             places.name(error, root)
             raise
-        self._plain = struct.Struct("".join(self._codes))
+        self.fixed = struct.Struct("".join(self._codes))  # The plain values, but for strings.
         del self._codes
 
     def _node(self, node: pb.Value, slot: int, path: Path) -> None:
@@ -110,18 +111,20 @@ class Template(Tally):
             self.geometry += tensor.part, tensor.offset, tensor.size, len(shape), *shape
             data = None if tensor.HasField("part") else tensor.data
         origin = tensor.gpu, tensor.committed, tensor.weak_type
-        if any(origin):
+        if origin == _HOST:
+            origin = _HOST
+        else:
             self.placed = True
         self.leaves.append((slot, path, kind, dtype, data, origin))
 
     def read_plain(self, inline: bytes, at: int) -> Sequence[Any]:
         """The plain values of a compact frame: all that has a fixed size, then the strings."""
         try:
-            plain = self._plain.unpack_from(inline, at)
+            plain = self.fixed.unpack_from(inline, at)
             if not self._strings:
                 return plain
             values = list(plain)
-            at += self._plain.size
+            at += self.fixed.size
             for index, is_text in self._strings:
                 data = inline[at : (at := at + values[index])]
                 values[index] = data.decode() if is_text else data

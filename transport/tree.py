@@ -15,6 +15,7 @@ from .tensor import Tensor
 from .view import View
 
 Path = tuple[Any, ...]
+_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _TENSORS: dict[type, bool] = {}  # The types that have turned out to be.
 
 
@@ -41,7 +42,11 @@ def map_tensors(value: Any, change: Callable[[Any, Path], Any], root: str, at: P
         places.add(error, *at)
         places.name(error, root)
         raise
+    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+    items = [
+        item if type(item) in _PLAIN else map_tensors(item, change, root, (*at, key))
+        for key, item in pairs
+    ]
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, change, root, (*at, key)) for key, item in value.items()}
-    items = [map_tensors(item, change, root, (*at, index)) for index, item in enumerate(value)]
+        return dict(zip(value, items, strict=True))
     return items if isinstance(value, list) else tuple(items)
