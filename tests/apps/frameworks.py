@@ -1,3 +1,5 @@
+import importlib.util
+
 import tensorwire as tw
 
 
@@ -6,7 +8,8 @@ def register(server):
         return type(value).__module__.split(".")[0], value
 
     for framework in ("numpy", "torch", "jax", "tensor"):
-        server.method(kind_and_value, name=framework, framework=framework)
+        if framework == "tensor" or importlib.util.find_spec(framework):
+            server.method(kind_and_value, name=framework, framework=framework)
 
     @server.method(framework="tensor")
     def names(**inputs: tw.Tensor):
