@@ -1,5 +1,6 @@
 """The connection to one server: set-up, the choice of lane, and starting over."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterable
@@ -134,7 +135,8 @@ class Endpoint:
                 fallbacks.append(pb.Fallback(lane=name, reason=_category(setup, name, error)))
             else:
                 if fallbacks and setup.offer.counts_fallbacks:
-                    WORKERS.submit(_connect, setup.channel, NEVER, fallbacks)
+                    with contextlib.suppress(Error):  # Without a thread, they go uncounted.
+                        WORKERS.submit(_connect, setup.channel, NEVER, fallbacks)
                 return lane
         raise UnavailableError(f"cannot use the {name} lane: {setup.reasons[name]}")
 

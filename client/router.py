@@ -126,7 +126,7 @@ class Router:
                 wanted[key] = before.get(key) or Replica(*key)
         gone = [replica for key, replica in before.items() if key not in wanted]
         for replica in gone:
-            WORKERS.start(replica.drop)
+            WORKERS.start_or_run(replica.drop)
         staying = [old for old in self._leaving if old.pending() or (old.lane and old.lane.busy)]
         self._replicas, self._leaving = wanted, staying + gone
         return list(wanted.values())

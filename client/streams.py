@@ -101,7 +101,7 @@ class OpenCall:
 
     def __del__(self) -> None:
         if not self._call.ended:
-            STEWARD.soon(partial(WORKERS.start, self._reader.close))
+            STEWARD.soon(partial(WORKERS.start_or_run, self._reader.close))
 
 
 def _cancelled(cause: str) -> Error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..transport.deadline import Deadline
 from ..transport.waits import wake
+from ..transport.workers import start_thread
 from .gate import Turn
 
 
@@ -21,8 +22,11 @@ class Loop:
     def _running(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                self._loop = loop = asyncio.new_event_loop()
-                threading.Thread(None, _run, "tensorwire-asyncio", (loop,), daemon=True).start()
+                with contextlib.ExitStack() as undo:
+                    loop = undo.enter_context(contextlib.closing(asyncio.new_event_loop()))
+                    start_thread("tensorwire-asyncio", _run, loop)
+                    undo.pop_all()
+                self._loop = loop
             return self._loop
 
     def close(self) -> None:

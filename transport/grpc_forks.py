@@ -15,11 +15,14 @@ from collections.abc import Iterator
 from . import forks
 from .errors import UnsupportedError
 from .limits import SILENCE
+from .shortage import check_room
 
 # Milliseconds. gRPC gives it to its sockets as TCP_USER_TIMEOUT. It is odd so that it marks them.
 KEEPALIVE_TIMEOUT = 500 * SILENCE + 13
 
 _SWITCH = "GRPC_ENABLE_FORK_SUPPORT"
+_CORE_DESCRIPTORS = 6
+_CORE_THREADS = 3 + min(max(os.cpu_count() or 1, 4), 16)
 
 
 class Grpcio:
@@ -36,6 +39,8 @@ class Grpcio:
                 "gRPC cannot start in a process that was forked after its parent had connected "
                 'or served: fork earlier, or use the start method "spawn"'
             )
+        if not self.objects:  # Its core starts now, and aborts the process if it lacks anything.
+            check_room(_CORE_DESCRIPTORS, _CORE_THREADS)
         with forks.LOCK:
             ours = not forks.grpc_started and _SWITCH not in os.environ
             forks.grpc_started = True
