@@ -1,7 +1,6 @@
 """Filling a slot that a receiver has prepared."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -10,6 +9,7 @@ from google.protobuf.message import DecodeError
 from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin
 from ..transport.errors import InvalidArgumentError
+from ..transport.finalizers import when_gone
 from ..transport.form import Form
 from ..transport.loan import Loan
 from ..transport.steward import STEWARD
@@ -25,7 +25,7 @@ from .store import feed
 class _Connection:
     def __init__(self, settings: Settings) -> None:
         self.route = Endpoint(settings)  # A slot is in one process, so replicas are no use.
-        weakref.finalize(self, STEWARD.soon, self.route.close).atexit = False
+        when_gone(self, STEWARD.soon, self.route.close)
 
 
 # A new connection would have to fault in new pages for every tensor.

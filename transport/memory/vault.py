@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .. import forks, usage
+from ..finalizers import when_gone
 from ..limits import MiB
 from ..shortage import max_descriptors
 from ..steward import IDLE_PERIOD, STEWARD
@@ -31,7 +32,7 @@ class SealedFile:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
+        when_gone(self, os.close, fd)
         self._all.add(self)
         self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
