@@ -1,0 +1,1 @@
+"""Mixed traffic under faults, and a model of when memory may be reused."""
