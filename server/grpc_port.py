@@ -1,9 +1,13 @@
 """The gRPC server itself: its port, who may call it, health and reflection."""
 
+import contextlib
 import hmac
 import operator
+import os
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -21,13 +25,14 @@ from ..transport.links import handshake
 from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
 from ..transport.security import TLS
 from ..transport.shortage import max_descriptors, no_thread
-from ..transport.workers import WORKERS, HandOver, run_by
+from ..transport.steward import STEWARD
+from ..transport.workers import WORKERS, HandOver, run_by, start_thread
 from . import health
 from .service import going_away
 
 _IDLE_SECONDS = 60  # A connection without an RPC is then closed. Its client makes a new one.
 _CONNECT, _HEALTH = f"/{SERVICE}/Connect", f"/{health.SERVICE}/"
-_FLUSH_SECONDS = 0.5
+_FLUSH_SECONDS, _LONGEST_STOP = 0.5, 10.0
 _QUIET_SECONDS, _LONGEST_LINGER = 0.1, 1.0
 
 
@@ -49,7 +54,7 @@ class GrpcPort:
         if authorization is None:
             settings["grpc.max_receive_message_length"] = min(MAX_FRAME + max_memory, MAX_MESSAGE)
         options = list(settings.items())
-        self._door = door = _Door(authorization)
+        self._door = door = _Door(authorization, self._revive)
         self._health = health.Health()
         with GRPCIO.starting():
             self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
@@ -85,6 +90,15 @@ class GrpcPort:
         except RuntimeError as error:
             raise no_thread(error) from None
 
+    def _revive(self) -> None:
+        """grpcio's serving thread dies if a message is too much for the memory that is left.
+
+        The port would stay open and never answer again. There is no public way to restart it.
+        """
+        server: Any = self._server
+        if server._state.stage.name != "STOPPED":
+            start_thread("tensorwire-grpc", sys.modules["grpc._server"]._serve, server._state)
+
     def turn_away(self) -> None:
         """Fail health checks and set-ups. Calls still get in, to be told that they never ran."""
         self._health.stop_serving()
@@ -98,19 +112,17 @@ class GrpcPort:
         deadline = deadline.within(_LONGEST_LINGER)
         while time.monotonic() < self._door.last_call + _QUIET_SECONDS and not deadline.is_over():
             time.sleep(0.005)
-        self._stop_after(threading.TIMEOUT_MAX)
+        with contextlib.suppress(RuntimeError):  # It has begun to stop, and lacks only a timer.
+            self._server.stop(threading.TIMEOUT_MAX)
 
     def stop(self) -> None:
         """Cancel what is left, such as health watches, once the last replies are out."""
-        if not self._stop_after(_FLUSH_SECONDS).wait(2 * _FLUSH_SECONDS):
+        try:
+            # An RPC that lost its message with the serving thread never ends.
+            self._server.stop(_FLUSH_SECONDS).wait(_LONGEST_STOP)
+        except RuntimeError:  # There is no thread to time that with.
             self._server.stop(None)
         GRPCIO.objects.discard(self._server)
-
-    def _stop_after(self, seconds: float) -> threading.Event:
-        try:
-            return self._server.stop(seconds)
-        except RuntimeError:  # It has begun to stop, but has no thread to time that with.
-            return threading.Event()
 
 
 class _Door(grpc.ServerInterceptor, Executor):
@@ -123,11 +135,16 @@ class _Door(grpc.ServerInterceptor, Executor):
     closing = False
     last_call = -_QUIET_SECONDS
 
-    def __init__(self, authorization: str | None) -> None:
+    def __init__(self, authorization: str | None, on_thread_end: Callable[[], object]) -> None:
+        self._on_thread_end = on_thread_end
+        self._serving = threading.local()
         self._token = None if authorization is None else authorization.partition(" ")[2].encode()
         self._hand_over: HandOver = operator.call
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        if not vars(self._serving):
+            self._serving.mark = mark = set[None]()  # It goes when the thread does.
+            weakref.finalize(mark, _in_process, os.getpid(), self._on_thread_end).atexit = False
         try:
             self._check(details)
             if (handler := continuation(details)) is not None:
@@ -155,6 +172,11 @@ class _Door(grpc.ServerInterceptor, Executor):
         """A refusal waits for nothing, so it runs right here."""
         hand_over, self._hand_over = self._hand_over, operator.call
         return run_by(hand_over, partial(fn, *args, **kwargs))
+
+
+def _in_process(pid: int, job: Callable[[], object]) -> None:
+    if os.getpid() == pid:  # A fork ends the thread too, in the child.
+        STEWARD.soon(job)
 
 
 def _refuse(code: grpc.StatusCode, message: str, requests: object, context: Any) -> None:

@@ -54,7 +54,8 @@ class SocketFront(Chore):
 
     def listen(self, sock: socket.socket) -> None:
         sock.listen(_BACKLOG)
-        self._spare = self._spare or forks.own(sock.dup())
+        if self._spare is None:
+            self._keep_spare(sock)
         self._listeners.append(forks.own(sock))
         STEWARD.watch(sock, partial(self._accept, sock))
 
@@ -92,6 +93,9 @@ class SocketFront(Chore):
             STEWARD.unwatch(listener)
             self._paused.append(listener)
             self.enlist()
+        self._keep_spare(listener)
+
+    def _keep_spare(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
             self._spare = forks.own(listener.dup())
 
