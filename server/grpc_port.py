@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -19,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from ..transport.address import Address
 from ..transport.deadline import Deadline
 from ..transport.errors import Error, ResourceExhaustedError, UnauthenticatedError, UnavailableError
+from ..transport.finalizers import when_gone
 from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links import handshake
@@ -30,7 +30,9 @@ from ..transport.workers import WORKERS, HandOver, run_by, start_thread
 from . import health
 from .service import going_away
 
-_IDLE_SECONDS = 60  # A connection without an RPC is then closed. Its client makes a new one.
+# A connection then takes no more RPCs, and closes after its last. That rids us of idle ones.
+# gRPC's own limit on idleness closes without warning, and loses a call that crosses.
+_OLDEST_CONNECTION = 300
 _CONNECT, _HEALTH = f"/{SERVICE}/Connect", f"/{health.SERVICE}/"
 _FLUSH_SECONDS, _LONGEST_STOP = 0.5, 10.0
 _QUIET_SECONDS, _LONGEST_LINGER = 0.1, 1.0
@@ -45,7 +47,7 @@ class GrpcPort:
             # Off unless it is meant, or a second server would bind the same port in silence.
             "grpc.so_reuseport": int(shared),
             "grpc.server_handshake_timeout_ms": int(1000 * handshake.SECONDS),
-            "grpc.max_connection_idle_ms": int(1000 * _IDLE_SECONDS),
+            "grpc.max_connection_age_ms": int(1000 * _OLDEST_CONNECTION),
             # Strangers must leave descriptors for the clients that are connected, and for handlers.
             "grpc.max_allowed_incoming_connections": max_descriptors() * 3 // 4,
         }
@@ -97,7 +99,7 @@ class GrpcPort:
         """
         server: Any = self._server
         if server._state.stage.name != "STOPPED":
-            start_thread("tensorwire-grpc", sys.modules["grpc._server"]._serve, server._state)
+            start_thread("tensorwire-grpc", _serve_on, server._state)
 
     def turn_away(self) -> None:
         """Fail health checks and set-ups. Calls still get in, to be told that they never ran."""
@@ -144,7 +146,7 @@ class _Door(grpc.ServerInterceptor, Executor):
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         if not vars(self._serving):
             self._serving.mark = mark = set[None]()  # It goes when the thread does.
-            weakref.finalize(mark, _in_process, os.getpid(), self._on_thread_end).atexit = False
+            when_gone(mark, _in_process, os.getpid(), self._on_thread_end)
         try:
             self._check(details)
             if (handler := continuation(details)) is not None:
@@ -172,6 +174,13 @@ class _Door(grpc.ServerInterceptor, Executor):
         """A refusal waits for nothing, so it runs right here."""
         hand_over, self._hand_over = self._hand_over, operator.call
         return run_by(hand_over, partial(fn, *args, **kwargs))
+
+
+def _serve_on(state: object) -> None:
+    while True:
+        with contextlib.suppress(MemoryError):
+            sys.modules["grpc._server"]._serve(state)
+            return
 
 
 def _in_process(pid: int, job: Callable[[], object]) -> None:
