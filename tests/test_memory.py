@@ -270,3 +270,17 @@ def test_a_cancelled_async_handler_frees_its_inputs(lane):
                 stream.send(random_bytes(MiB))
                 stream.recv()
         eventually(lambda: not client.stats()["held"])
+
+
+def test_memory_that_dies_during_exit_leaves_the_programs_clean_up_alone(server, key):
+    """At exit, weakref walks its finalizers. None of ours may come or go in the middle of that."""
+    script = """
+        import weakref
+        client = tw.connect(sys.argv[1], lane="shm")
+        before = len(weakref.finalize._registry)
+        client.put(sys.argv[2], np.ones(2 << 20, np.uint8))
+        held = client.get(sys.argv[2]), client.call("full", {"size": 1 << 20, "fill": 1})
+        client.delete(sys.argv[2])
+        print(len(weakref.finalize._registry) - before)
+    """
+    assert run_script(script, server.address, key) == "0"

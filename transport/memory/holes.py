@@ -6,9 +6,9 @@ container, and lasts for as long as the file's owner likes.
 
 import mmap
 import os
-import weakref
 
 from ..dtypes import Array
+from ..finalizers import when_gone
 from . import libc
 from .block import PAGE, whole_pages
 from .private import PRIVATE
@@ -27,7 +27,7 @@ class CarefulReader:
         # mincore calls every page present, even this one, if we may not write to the file.
         self._past_the_end = libc.map_file(fd, PAGE, mmap.MAP_SHARED, 0, whole_pages(size))
         self._fd = os.dup(fd)
-        weakref.finalize(self, os.close, self._fd).atexit = False
+        when_gone(self, os.close, self._fd)
 
     def read(self, mapped: Array, offset: int) -> Array:
         """`mapped`, which is the file from `offset` on, or else a copy of it."""

@@ -5,9 +5,10 @@ import errno
 import functools
 import mmap
 import os
-import weakref
 from ctypes import c_char, c_char_p, c_int, c_long, c_size_t, c_void_p
 from typing import Any
+
+from ..finalizers import when_gone
 
 MAP_NORESERVE = 0x4000
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -39,8 +40,7 @@ def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE, offse
     arguments = c_size_t(size), c_int(protection), c_int(flags | MAP_NORESERVE), c_int(fd)
     address = _call("mmap", c_long, c_void_p(), *arguments, c_long(offset))
     buffer: Any = (ctypes.c_ubyte * size).from_address(address)
-    buffer.unmap = weakref.finalize(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
-    buffer.unmap.atexit = False  # Arrays on it may be in use to the very end.
+    buffer.disown = when_gone(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
     advise(buffer, 0, size, mmap.MADV_DONTDUMP)  # Dumping a sparse file would fill it.
     return buffer
 
@@ -70,7 +70,7 @@ def replace(buffer: Any, other: Any) -> None:
     _call("mprotect", c_int, *source, c_int(READ_WRITE))
     target, size = _span(buffer, 0, len(buffer))
     _call("mremap", c_long, *source, size, c_int(_MREMAP_MAYMOVE_FIXED), target)
-    other.unmap.detach()
+    other.disown()
 
 
 def _span(buffer: Any, start: int, end: int) -> tuple[c_void_p, c_size_t]:
