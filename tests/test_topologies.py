@@ -82,10 +82,12 @@ def test_another_user_gets_shm_and_cannot_change_what_it_has_sent():
         client.call("keep", {"value": np.ones(1 << 20, np.uint8)})
         segment = client._endpoint._lane.session.outbound._current
         ctypes.memset(segment.buffer, 9, 1 << 20)
-        print(client.lane, client.call("take_kept")[0].max())
+        client.put("key", [np.full(1 << 20, 2), np.full(1 << 20, 3)])
+        stored = [tensor.min() for tensor in client.get("key")]
+        print(client.lane, client.call("take_kept")[0].max(), *stored)
     """
-    with ServerProcess() as server:
-        assert run_script(script, server.address) == "shm 1"
+    with ServerProcess(store=["1GiB"]) as server:
+        assert run_script(script, server.address) == "shm 1 2 3"
 
 
 NGINX = """

@@ -16,7 +16,8 @@ from ..steward import Chore
 # A peer that stops in the middle of a frame for this many seconds is given up.
 STALL = 60.0
 # While another message needs its room, a transfer has this many seconds to move so many bytes.
-_GRACE, _STEP = 1.0, MiB
+GRACE, _STEP = 1.0, MiB
+_RELEASE = 2.0  # How long one that has been cut off may take to give its room back.
 
 
 def stalled() -> str:
@@ -77,7 +78,7 @@ class Transfers(Chore):
         False as soon as enough of them have shown that they are moving.
         """
         lagging = {each: each.position() for each in list(self.open) if each.budget is budget}
-        verdict = time.monotonic() + _GRACE
+        verdict = time.monotonic() + GRACE
         while missing := lacking():
             lagging = {
                 transfer: start
@@ -86,7 +87,7 @@ class Transfers(Chore):
                 or (transfer in self.open and abs(transfer.position() - start) < _STEP)
             }
             now = time.monotonic()
-            if sum(transfer.size for transfer in lagging) < missing or now > verdict + _GRACE:
+            if sum(transfer.size for transfer in lagging) < missing or now > verdict + _RELEASE:
                 return False
             if now > verdict:
                 for transfer in sorted(lagging, key=lambda each: (not each.fault, -each.size)):
