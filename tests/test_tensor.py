@@ -25,6 +25,7 @@ def test_it_describes_the_memory_that_it_shares():
     assert array[0, 0] == 99
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning")
 def test_reshaping_an_array_leaves_the_handle_alone():
     array = np.zeros(6)
     tensor = tw.Tensor(array)
