@@ -59,7 +59,7 @@ def put(
         if packed := _pack(lane, key, value):
             inputs, copy = packed
             call = new_call(UNARY, builtin.PUT_PACKED, {"key": key, **inputs}, {"timeout": timeout})
-            return call, functools.partial(_copy_and_call, copy, call)
+            return call, copy and functools.partial(_copy_and_call, copy, call)
         upload = Upload(value)
         inputs = {"key": key, "size": upload.size}
         if upload.is_small:
@@ -75,11 +75,12 @@ def put(
 
 def _pack(
     lane: Lane | None, key: str, value: Any
-) -> tuple[dict[str, Any], Callable[[], None]] | None:
-    if lane is None or lane.session is None or not lane.session.same_user:
+) -> tuple[dict[str, Any], Callable[[], None] | None] | None:
+    if lane is None:
         return None
+    shares = lane.session is not None and lane.session.same_user
     try:
-        return pack(key, value, lane.max_memory / 2)
+        return pack(key, value, lane.max_memory / 2 if shares else 0)
     except Error:  # It is an iterator, or has a fault that the other way names better.
         return None
 

@@ -89,9 +89,8 @@ class Store:
 
     def adopt(self, key: str, packed: Packed) -> int:
         """`put`, for a value that its writer has laid out."""
-        if packed.tenancy is None:
-            return self.put(key, map_tensors(packed.unpack(), lambda t, _: t.view, "value"))
         _check_key(key)
+        packed.settle(self._vaults, key)
         with self._changed:
             self._check_room(key, packed.cost)
             self.used += packed.cost

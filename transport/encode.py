@@ -46,10 +46,10 @@ def encode_by_item(root: Root, value: Any) -> Message:
     return _message(_WalkByItem(root, value))
 
 
-def encode_on_host(root: Root, value: Any) -> Message | None:
+def encode_on_host(root: Root, value: Any) -> tuple[Message, int] | None:
     """With its count of items. None, and nothing moves, if it has a loan or a GPU tensor."""
     walk = _Walk(root, value)
-    return None if walk.loans or walk.marks else _message(walk)
+    return None if walk.loans or walk.marks else (_message(walk), walk.values)
 
 
 def _message(walk: "_Walk") -> Message:

@@ -1,11 +1,13 @@
-"""A value that its writer lays out in a vault, as the very result that readers will be sent.
+"""A value that its writer lays out as the very result that readers will be sent.
 
-A store on the same host then keeps that vault, and neither copies nor looks at each tensor.
+A store then does not look at each tensor. On the same host it keeps the writer's vault, and does
+not copy them either.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from .dtypes import UINT8, Array
 from .encode import encode_on_host
 from .errors import InvalidArgumentError
 from .head import read_head
-from .limits import SMALL
+from .limits import SMALL, KiB, MiB
 from .memory.block import PAGE, whole_pages
 from .memory.borrowed import Borrowed
 from .memory.copying import copy_all
@@ -25,9 +27,12 @@ from .plan import Leaf
 from .resident import InVault, Resident
 from .tensor import view_of
 from .tree import map_tensors
-from .view import View, address
+from .view import View, address, aligned_empty
 
 _VAULTS = Vaults()
+_PARSED, _PARSED_PER_BYTE = 2 * KiB, 8  # What a head takes as objects.
+# Without a vault it takes one more copy, which costs what an Upload does for items of this size.
+_ITEM, _LARGEST_COPY = 32 * KiB, 64 * MiB
 
 
 def _identity(array: Array) -> object:
@@ -35,14 +40,17 @@ def _identity(array: Array) -> object:
 
 
 def pack(
-    key: str, value: Any, limit: float = math.inf
-) -> tuple[dict[str, Any], Callable[[], None]] | None:
-    """The inputs of `Packed`, and the copy that must be done before they are sent.
+    key: str, value: Any, largest_vault: float = math.inf
+) -> tuple[dict[str, Any], Callable[[], None] | None] | None:
+    """The inputs of `Packed`, and any copy that must be done before they are sent.
 
-    None if the value is small or over `limit`, is not all on the host, or cannot have a vault.
+    None if the value is not all on the host, or an Upload does better.
     """
-    message = encode_on_host(("result", True), value)
-    if message is None or not VAULT_FROM <= message.nbytes <= limit:
+    if (encoded := encode_on_host(("result", True), value)) is None:
+        return None
+    message, items = encoded
+    in_vault = VAULT_FROM <= message.nbytes <= largest_vault
+    if not in_vault and message.nbytes > min(max(VAULT_FROM, _ITEM * items), _LARGEST_COPY):
         return None
     small = [_identity(a) for part in message.parts for _, a in part.pieces if a.nbytes < SMALL]
     if len(set(small)) < len(small):  # Tied weights are stored once, which a pack cannot do.
@@ -55,20 +63,23 @@ def pack(
             starts[identity] = size, part
             size += whole_pages(part.size)
         offsets.append(starts[identity][0])
-    if (tenancy := _VAULTS.open(key, size)) is None or tenancy.take(size) is None:
-        return None
 
-    def copy() -> None:
-        buffer = tenancy.vault.buffer
+    def copy(buffer: Any) -> None:
         copy_all([c for start, part in starts.values() for c in part.copies(buffer, start)], size)
 
-    image = InVault(View(np.ndarray(size, np.uint8, tenancy.owner), UINT8), tenancy, 0)
-    return {
-        "head": message.head,
-        "inline": message.inline,
-        "offsets": offsets,
-        "image": image,
-    }, copy
+    inputs = {"head": message.head, "inline": message.inline, "offsets": offsets}
+    if not in_vault:
+        copy(image := np.zeros(size, np.uint8))
+        return inputs | {"image": image}, None
+    if (room := _in_vault(_VAULTS, key, size)) is None:
+        return None
+    return inputs | {"image": room}, partial(copy, room.view.array)
+
+
+def _in_vault(vaults: Vaults, key: str, size: int) -> InVault | None:
+    if (tenancy := vaults.open(key, size)) is None or tenancy.take(size) is None:
+        return None
+    return InVault(View(np.ndarray(size, np.uint8, tenancy.owner), UINT8), tenancy, 0)
 
 
 class Packed(Prepared):
@@ -85,17 +96,28 @@ class Packed(Prepared):
             sound &= not (frame.body or frame.inline or frame.response.id)
             sound &= image.dtype == UINT8.numpy and image.ndim == 1
             sound &= all(not at % PAGE and 0 <= at <= len(image) - size for at, size in places)
+            sound &= len(image) <= sum(whole_pages(size) for _, size in places)
         except (AttributeError, TypeError, ValueError):
             sound = False
         if not sound:
             raise InvalidArgumentError("the packed value is malformed")
         self._plan = parsed.plan or parsed.make_plan()
         self.nbytes = self._plan.nbytes - parsed.nbytes + sum(size for _, size in places)
-        self.cost = max(self.nbytes, len(head) + len(inline))
+        self.nbytes += max(0, len(inline) - self._plan.inline_size - self._plan.template.fixed.size)
+        self.cost = max(self.nbytes, _PARSED + _PARSED_PER_BYTE * len(head) + len(inline))
         self.tenancy: Tenancy | None = None
         owner = live.owner_of(image)
         if owner is not None and isinstance(home := owner.lease[0], Borrowed):
             self.tenancy = home.tenancy(owner, image)
+
+    def settle(self, vaults: Vaults, key: str) -> None:
+        """Move an image that came as a copy out of the memory that it was received in."""
+        if self.tenancy is None:
+            size = len(self._image)
+            room = _in_vault(vaults, key, size) if size >= VAULT_FROM else None
+            image = aligned_empty((size,), UINT8.numpy) if room is None else room.view.array
+            copy_all([(image, self._image)], size)
+            self._image, self.tenancy = image, None if room is None else room.tenancy
 
     def _homes(self) -> list[Resident]:
         copies: Counter[int] = Counter()
