@@ -17,6 +17,7 @@ from tensorwire.server import grpc_port
 from tensorwire.transport.links import handshake, session
 from tensorwire.transport.memory import libc, notices, transfers
 from tensorwire.transport.plan import Plan
+from tensorwire.transport.steward import STEWARD
 from tensorwire.transport.workers import WORKERS
 
 from ..apps import basic
@@ -138,6 +139,15 @@ def hurry(handshakes=10, age=300, set_up=10):
 
 def keep_few_notices():
     limits.enter_context(mock.patch.object(notices, "_MAX_UNSENT", MiB))
+
+
+def ration_notices():
+    """So tightly that the share is used up however busy the machine is."""
+    limits.enter_context(mock.patch.object(session, "_SHARE_OF_TICK", 0.002))
+
+
+def rests_from_notices():
+    return any(isinstance(chore, session.Session) for chore in list(STEWARD.chores))
 
 
 def distrust():

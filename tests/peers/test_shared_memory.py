@@ -20,7 +20,8 @@ from tensorwire.transport.memory.block import BORROWED, FIRST_LENT, ON_GPU, PAGE
 from tensorwire.transport.steward import STEWARD
 
 from ..harness import GiB, MiB, descriptors, eventually, random_bytes, segments
-from .rogue import PATIENCE, allocated, file
+from ..hosts import as_root
+from .rogue import PATIENCE, Victim, allocated, file
 
 UNAVAILABLE = tw.UnavailableError.code.value[0]
 AT = 77 << 44  # The start of the rogue's segment.
@@ -125,6 +126,20 @@ def test_holes_in_another_users_segment_are_read_without_filling_them(wary, numb
         assert allocated(fd) <= 2 * MiB  # One page, which may be a huge one.
 
 
+@as_root
+def test_holes_stay_holes_when_their_owner_hides_them(server):
+    """Linux calls every page present to one who may not write to the file."""
+    with Victim("server", server.address, other_user=True) as victim:
+        assert victim.works("shm")  # Loads every module while the files can still be read.
+        victim.evaluate("os.setuid(12345)")
+        with file(16 * MiB, PAGE) as fd, victim.rogue("shm") as rogue:
+            os.fchmod(fd, 0)
+            rogue.announce(fd, 77)
+            rogue.send(rogue.frame(16 * MiB, blocks=[AT]))
+            assert rogue.outcome() == 1
+            assert allocated(fd) <= 2 * MiB
+
+
 def test_copies_of_another_users_vaults_count_against_max_memory(victims, server):
     victim = victims("client", other_user=True)
     value = {name: random_bytes(12 * MiB, seed) for seed, name in enumerate("ab")}
@@ -214,16 +229,19 @@ def test_a_flood_of_notices_gets_a_share_of_the_time_and_leaves_nothing(victim, 
     assert victim.works("shm")
     before = descriptors(victim.pid), segments(victim.pid)
     process = psutil.Process(victim.pid)
+    victim.ration_notices()
     with (
         victim.growing_less_than(24 * MiB),
         file(PAGE, PAGE) as fd,
         victim.rogue("shm") as rogue,
         flooding(rogue.link.session.notices.sock, FLOODS[kind], [fd]) as sent,
     ):
+        eventually(victim.rests_from_notices)
         start, used = time.monotonic(), sum(process.cpu_times()[:2])
-        eventually(lambda: len(sent) > 100 and time.monotonic() > start + 0.4)
+        eventually(lambda: len(sent) > 100 and time.monotonic() > start + 0.3)
         assert sum(process.cpu_times()[:2]) - used < 0.6 * (time.monotonic() - start)
         assert victim.works("shm")
+        victim.relieve()
     eventually(lambda: descriptors(victim.pid) <= before[0] and segments(victim.pid) <= before[1])
 
 
