@@ -22,7 +22,7 @@ from ..harness import (
     start_script,
 )
 from ..hosts import as_root
-from ..test_peers import refusal
+from ..peers.rogue import refusal
 from . import rig
 
 counts_copies = pytest.mark.skipif(rig.REAL, reason="only the stand-in counts copies")
