@@ -9,6 +9,8 @@ import tensorwire as tw
 from tensorwire.transport import dtypes
 from tensorwire.transport.gpu import cuda
 from tensorwire.transport.gpu.devices import DEVICES
+from tensorwire.transport.gpu.pool import POOL
+from tensorwire.transport.view import address
 
 from ..harness import MiB, ServerProcess, assert_same, echo, random_bytes, served
 from . import rig
@@ -21,6 +23,12 @@ def test_pooled_arrays_and_slices_keep_their_own_values(client):
     arrays.append(rig.upload(np.arange(100))[97:])
     back = [rig.download(array).tolist() for array in echo(client, arrays)]
     assert back == [[1] * 5, [2] * 5, [3] * 5, [97, 98, 99]]
+
+
+def test_the_memory_of_tiny_tensors_is_used_again():
+    device = tw.Tensor(rig.empty((1,), "uint8")).device
+    pointers = {address(POOL.allocate((4,), dtypes.UINT8, device).array) for _ in range(10_000)}
+    assert len(pointers) < 5000
 
 
 def test_every_numeric_dtype_keeps_its_bits(client):

@@ -16,6 +16,7 @@ from ..workers import WORKERS
 from . import cuda
 
 _QUARANTINE = 64 * MiB
+_MAX_DEAD = 4096  # A tiny tensor takes far more than its bytes, on the GPU and on the host.
 
 
 class Owner:
@@ -65,7 +66,7 @@ class Pool(Chore):
         self._devices.add(cuda.current_device() if device.index is None else device.index)
         self._used = True
         self.usage()
-        if self.dead_bytes > _QUARANTINE:
+        if self.dead_bytes > _QUARANTINE or len(self.dead) > _MAX_DEAD:
             self._recycle()
         try:
             pointer, memory = cuda.allocate(device.index, size)
