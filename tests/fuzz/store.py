@@ -18,7 +18,6 @@ _STORE = tw.Store(4 * MiB, keep=2)
 _SERVER = tw.Server(":0", store=_STORE, max_memory=wire.MAX_MEMORY).start()
 _CLIENT = tw.connect(_SERVER.address, lane="shm")
 _UNARY = builtin.PUT, builtin.PUT_PIECES, builtin.GET, builtin.READ, builtin.INSPECT, builtin.DELETE
-_FILLER = np.zeros(MiB, np.uint8)  # Nothing smaller is packed.
 
 
 @dataclass
@@ -45,32 +44,36 @@ class Pieces:
 
 @dataclass
 class PackedPut:
-    """`image` is the start of a vault. `changes` replace the inputs that this makes."""
+    """Zeros follow `image`, up to `size`. `changes` replace the inputs that this makes."""
 
     head: wire.Head
     inline: bytes
     offsets: list[int]
     image: bytes
-    in_vault: bool
+    size: int
     changes: dict = field(default_factory=lambda: {"key": "k"})
 
     @classmethod
-    def of(cls, value, in_vault):
-        inputs, fill = pack("seed", value | {"filler": _FILLER})
-        fill()
-        head, image = wire.Head.of(inputs["head"]), inputs["image"].view.array
-        return cls(head, inputs["inline"], inputs["offsets"], bytes(image).rstrip(b"\0"), in_vault)
+    def of(cls, value):
+        inputs, image = _packed(value)
+        head, start = wire.Head.of(inputs["head"]), bytes(image).rstrip(b"\0")
+        return cls(head, inputs["inline"], inputs["offsets"], start, len(image))
 
     def run(self):
-        image = np.zeros(MiB + MiB // 8, np.uint8)
-        inputs, fill = pack("fuzz", image)
-        if self.in_vault:
-            fill()  # A vault with holes is refused.
-            image = inputs["image"].view.array
-        image[:70_000] = np.frombuffer(self.image[:70_000].ljust(70_000, b"\0"), np.uint8)
+        inputs, image = _packed(np.zeros(max(0, min(self.size, 2 * MiB)), np.uint8))
+        start = np.frombuffer(self.image[: len(image)], np.uint8)
+        image[: len(start)] = start
         inputs |= {"head": bytes(self.head), "inline": self.inline, "offsets": self.offsets}
-        inputs |= {} if self.in_vault else {"image": image}
         _CLIENT.call(builtin.PUT_PACKED, inputs | self.changes)
+
+
+def _packed(value):
+    """The inputs, and their image. That of a large value is in a vault."""
+    inputs, fill = pack("fuzz", value)
+    if fill is None:
+        return inputs, inputs["image"]
+    fill()
+    return inputs, inputs["image"].view.array
 
 
 @dataclass
@@ -116,7 +119,7 @@ def seeds():
     ]
     puts += [Call.of(builtin.PUT_PIECES, key="k", size=4096, items=_upload(value).items)]
     value = {"x": x, "words": wire.WORDS, "long": "é" * 300, "a": wire.MEDIUM}
-    puts += [PackedPut.of(value, in_vault) for in_vault in (True, False)]
+    puts += [PackedPut.of(value), PackedPut.of(value | {"vault": np.zeros(MiB, np.uint8)})]
     reads = [
         Call.of(builtin.READ, key="k", select=selection.to_wire({"x": np.s_[..., ::-1]})),
         Call.of(builtin.READ, key="k", select={"x": [1], "words": [[0, 1, None]]}, copy=False),
@@ -160,8 +163,8 @@ def run(case):
         for step in case:
             with _may_be_refused():
                 step.run()
-        # What a store has accepted it must be able to give, but it does not look into a vault.
-        unread = [tw.InvalidArgumentError] * any(getattr(step, "in_vault", 0) for step in case)
+        # What a store has accepted it must be able to give, but it does not read a packed value.
+        unread = [tw.InvalidArgumentError] * (PackedPut in map(type, case))
         for key in _STORE.keys():
             with contextlib.suppress(*unread):
                 assert_same(_CLIENT.get(key), _STORE.get(key))

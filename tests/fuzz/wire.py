@@ -98,7 +98,8 @@ class Frame:
     def whole_body(self):
         sizes = self.head.sizes()
         shared = sum(size for size, note in zip(sizes, self.notes, strict=False) if note)
-        size = max(0, min(sum(sizes) - shared + self.excess, _MAX_BODY))
+        excess = min(self.excess, 40)  # More zeros would only be read as so many empty frames.
+        size = max(0, min(sum(sizes) - shared + excess, _MAX_BODY))
         return self.body[:size].ljust(size, b"\0")
 
     def on_socket(self):
@@ -167,11 +168,12 @@ def receive_all(link, form, check):
     budget = Budget(MAX_MEMORY)
     while True:
         try:
-            head = link.recv(NEVER)
+            if not (head := link.recv(NEVER)).root:
+                continue
         except tw.Error:
             return budget
         try:
-            value = link.recv_value(head, form, budget, NEVER) if head.root else None
+            value = link.recv_value(head, form, budget, NEVER)
         except tw.Error:
             continue
         check(value)
