@@ -1,4 +1,4 @@
-"""python -m benchmarks.files: `tensorwire put` and `get` of 1 GiB of safetensors, beside `cp`."""
+"""python -m benchmarks.files: the command's `put`, `get` and `call` of large files, beside `cp`."""
 
 import statistics
 import subprocess
@@ -32,10 +32,14 @@ def compare(folder: Path, address: str) -> None:
     source, out = folder / "in.safetensors", folder / "out.safetensors"
     block = np.random.default_rng(0).random(MIB, np.float32)
     safetensors.numpy.save_file({f"layer.{n}": block for n in range(256)}, source)
+    np.save(array := folder / "in.npy", np.tile(block, 256))
+    echo = [COMMAND, "call", address, "tensorwire.echo", f"payload={array}"]
     commands = {
         "cp": ["cp", source, out],
         "put": [COMMAND, "put", address, "model", source],
         "get": [COMMAND, "get", address, "model", "-o", out],
+        "call": [*echo, "-o", out],
+        "imports": [sys.executable, "-c", "import grpc, numpy, google.protobuf.wrappers_pb2"],
         "start-up": [COMMAND, "ls", address],
         "rm": [COMMAND, "rm", address, "model"],  # So that every put is into new memory.
     }
@@ -46,11 +50,12 @@ def compare(folder: Path, address: str) -> None:
             out.unlink(missing_ok=True)
     seconds = {name: statistics.median(values) for name, values in times.items()}
     print(f"cp {seconds['cp']:.2f} s, start-up {seconds['start-up']:.2f} s")
-    for name in ("put", "get"):
+    print(f"a script that only imports grpc, protobuf and numpy {seconds['imports']:.2f} s")
+    for name in ("put", "get", "call"):
         ratio = (seconds[name] - seconds["start-up"]) / seconds["cp"]
         print(
             f"{name} {seconds[name]:.2f} s: {ratio:.2f}x cp plus start-up, "
-            f"peak {peak(commands[name]) // MIB} MiB with the store's shared pages"
+            f"peak {peak(commands[name]) // MIB} MiB with shared pages"
         )
 
 
