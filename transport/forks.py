@@ -14,9 +14,6 @@ T = TypeVar("T")
 # reentrant for a user's finalizer, which may close a client in the middle of any allocation.
 LOCK = threading.RLock()
 
-# Set once this process has a gRPC channel or server, whose threads a fork does not copy.
-grpc_started = False
-
 _Hooks = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]
 _before: _Hooks = weakref.WeakKeyDictionary()
 _in_child: _Hooks = weakref.WeakKeyDictionary()

@@ -29,6 +29,7 @@ class Grpcio:
     def __init__(self) -> None:
         self.usable = True  # False in a child of a process that had started it.
         self.objects: set[object] = set()  # A child must not so much as free these.
+        self._started = False
         forks.in_child(self, Grpcio._after_fork)
 
     @contextlib.contextmanager
@@ -42,8 +43,8 @@ class Grpcio:
         if not self.objects:  # Its core starts now, and aborts the process if it lacks anything.
             check_room(_CORE_DESCRIPTORS, _CORE_THREADS)
         with forks.LOCK:
-            ours = not forks.grpc_started and _SWITCH not in os.environ
-            forks.grpc_started = True
+            ours = not self._started and _SWITCH not in os.environ
+            self._started = True
             if ours:
                 os.environ[_SWITCH] = "0"
             try:
@@ -53,7 +54,7 @@ class Grpcio:
                     del os.environ[_SWITCH]  # Programs that this one runs keep their default.
 
     def _after_fork(self) -> None:
-        if forks.grpc_started and self.usable:
+        if self._started and self.usable:
             self.usable = False
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.objects))  # Not at exit either.
             if sys.platform == "linux":
