@@ -284,4 +284,4 @@ def soak(operations, faults, seed, haste=1):
         try:
             return conductor.run(operations, faults)
         except Failure as failure:
-            raise Failure(f"{Path(folder, 'log').read_text()[:40_000]}{failure}") from None
+            raise Failure(f"{Path(folder, 'log').read_text()[:40_000]}\n{failure}") from None

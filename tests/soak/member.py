@@ -90,7 +90,7 @@ class Member:
         pass
 
     def gauges(self):
-        ctypes.CDLL(None).malloc_trim(0)
+        ctypes.pythonapi.malloc_trim(0)
         status = dict(
             line.split(":", 1) for line in Path("/proc/self/status").read_text().split("\n") if line
         )
