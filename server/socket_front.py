@@ -119,11 +119,8 @@ class SocketFront(Chore):
         try:
             while self._serve_one(link, peer):
                 pass
-        except (
-            Error,
-            MemoryError,
-        ):  # The link broke in a call. Its client finds that out for itself.
-            pass
+        except (Error, MemoryError):
+            pass  # The link broke in a call. Its client finds that out for itself.
         finally:
             self._links.discard(link)
             link.close()

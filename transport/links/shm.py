@@ -121,10 +121,8 @@ class ShmLink(SocketLink):
         message.parts, message.blocks, message.inline = (), trial.blocks, trial.inline
         return True
 
-    def send(self, message: Message, deadline: Deadline) -> None:
-        if message.parts:
-            self.stage(message, deadline)
-        inbound, notes = self._inbound, b""
+    def _send_header(self, message: Message, deadline: Deadline, notes: bytes = b"") -> None:
+        inbound = self._inbound
         freed = inbound.collect() if inbound.released or inbound.reports else ()
         if freed or message.blocks:
             notes = array("Q", (*message.blocks, *freed)).tobytes()
@@ -132,22 +130,11 @@ class ShmLink(SocketLink):
             self._borrowed.flush()
         self._taken = 0
         try:
-            try:
-                self._send_header(message, deadline, notes)
-            except Error:
-                self.session.give_back(message.blocks)
-                inbound.restore(freed)
-                raise
-            if message.body is not None:
-                self._send_body(message.body, deadline)
-            if message.shipment is not None:
-                watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
-                message.shipment.send(lambda window: self.send(window, deadline), watch)
-        finally:
-            if message.body is not None:
-                message.body.finish()
-            if message.shipment is not None:
-                message.shipment.finish()
+            SocketLink._send_header(self, message, deadline, notes)
+        except Error:
+            self.session.give_back(message.blocks)
+            inbound.restore(freed)
+            raise
 
     def recv(self, deadline: Deadline) -> Head:
         if self._taken > _REPORT_AFTER:

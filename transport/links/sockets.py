@@ -48,9 +48,14 @@ class SocketLink(Link):
             self._send_header(message, deadline)
             if message.body is not None:
                 self._send_body(message.body, deadline)
+            if message.shipment is not None:
+                watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
+                message.shipment.send(lambda window: self.send(window, deadline), watch)
         finally:
             if message.body is not None:
                 message.body.finish()
+            if message.shipment is not None:
+                message.shipment.finish()
 
     def try_send(self, message: Message, deadline: Deadline) -> bool:
         size = len(message.head) + len(message.tail) + len(message.inline)
