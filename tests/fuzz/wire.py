@@ -42,6 +42,7 @@ def values():
         {"x": SMALL.astype(ml_dtypes.bfloat16), "placed": tw.Tensor(SMALL).to("cpu")},
         {"rows": [{"id": n, "tags": ["a"] * (n % 3), "at": (0.5, 1.5)} for n in range(16)]},
         {"flags": [True] * 16, "texts": ["é"] * 600, "blobs": [b"a"] * 600},
+        {"mixed": [None, 1, "a", [0.5], {"k": b""}] * 4, "pairs": {str(n): n for n in range(64)}},
         {"deep": functools.reduce(lambda inner, _: [inner], range(31), 1)},
     ]
 
