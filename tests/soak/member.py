@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from inspect import isframe
 from pathlib import Path
 
 import psutil
@@ -106,7 +107,9 @@ class Member:
         }
 
     def garbage(self):
-        """What only a collection would free, by type: where to look when memory is not level."""
+        """What only a collection would free: where to look when memory is not level."""
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
-        return dict(Counter(type(each).__qualname__ for each in gc.garbage).most_common(10))
+        frames = Counter(each.f_code.co_qualname for each in gc.garbage if isframe(each))
+        types = Counter(type(each).__qualname__ for each in gc.garbage)
+        return {"types": dict(types.most_common(10)), "frames": dict(frames)}
