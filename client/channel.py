@@ -173,7 +173,8 @@ class _DirectRpc:
         try:
             return next(self._call, None)
         except grpc.RpcError as failure:
-            failure.__traceback__ = None  # The failure is the call itself: that is a cycle.
+            # The failure is the call itself, so either of these would be a cycle.
+            failure.__traceback__ = failure.__context__ = None
             code, details = self._call.code(), self._call.details() or ""
         except ValueError:
             code, details = grpc.StatusCode.CANCELLED, "the channel is closed"

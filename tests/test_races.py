@@ -1,12 +1,15 @@
 """Orders of events that threads meet only seldom, brought about on purpose."""
 
 import threading
+import weakref
 
 import pytest
 import tensorwire as tw
+from tensorwire.client.channel import _DirectRpc
 from tensorwire.transport.memory.inbound import Inbound
+from tensorwire.transport.memory.vault import Shares
 
-from .harness import MiB, random_bytes
+from .harness import MiB, eventually, random_bytes
 
 
 def test_a_handlers_failure_does_not_free_the_item_that_its_thread_is_reading(monkeypatch):
@@ -39,3 +42,41 @@ def test_a_handlers_failure_does_not_free_the_item_that_its_thread_is_reading(mo
         items_read[0].join()
         assert not refused
         assert (items_read[1] == random_bytes(MiB)).all()
+
+
+def test_a_get_that_is_left_just_before_its_reply_keeps_nothing_mapped(monkeypatch):
+    shared, left, share = threading.Event(), threading.Event(), Shares.share
+
+    def slow_share(*arguments):
+        block = share(*arguments)
+        shared.set()
+        left.wait(10)
+        return block
+
+    monkeypatch.setattr(Shares, "share", slow_share)
+    with tw.Server(":0", store=tw.Store("8MiB")) as server, tw.connect(server.address) as client:
+        server.store.put("k", random_bytes(2 * MiB))
+        borrowed = client._endpoint.ready_lane().session.borrowed
+        stream = client.stream("tensorwire.get", {"key": "k"})
+        eventually(lambda: shared.is_set() and borrowed._unclaimed)
+        stream.close()
+        left.set()
+        eventually(lambda: not borrowed._unclaimed)
+
+
+def test_an_rpc_that_is_cut_off_after_its_error_keeps_no_inputs(server, monkeypatch, no_gc):
+    recv = _DirectRpc.recv
+
+    def recv_then_cut_off(rpc):
+        data = recv(rpc)
+        rpc._call.cancel()
+        return data
+
+    with tw.connect(server.address, lane="grpc") as client:
+        monkeypatch.setattr(_DirectRpc, "recv", recv_then_cut_off)
+        alive = weakref.ref(value := random_bytes(100))
+        try:
+            client.call("nope", {"value": value})
+        except tw.NotFoundError:
+            del value
+        eventually(lambda: alive() is None)

@@ -72,6 +72,13 @@ class Session(Chore):
     def usage(self) -> dict[str, dict[str, int]]:
         return usage.summarize([self.outbound, self.lent, self.inbound, self.ipc.exports])
 
+    def take_back(self, blocks: Sequence[int]) -> None:
+        """Blocks that were staged, and never sent after all."""
+        for block in blocks:
+            if block & BORROWED:
+                self.shares.withdraw(block)
+        self.give_back(blocks)
+
     def give_back(self, reports: Iterable[int]) -> None:
         """Blocks that the peer has freed, or that were never sent after all."""
         if not self.shares_in_place:
@@ -119,11 +126,13 @@ class Session(Chore):
         return self.notices.read(self._handle)
 
     def _handle(self, notice: pb.Notice, fd: int | None) -> None:
-        if notice.sealed_size:
+        if notice.sealed_size and notice.dropped:
+            self.borrowed.drop(notice.dropped)
+        elif notice.sealed_size:
             self.borrowed.add(notice.added, fd, notice.sealed_size)
         elif notice.added:
             self.inbound.add(notice.added, fd)
-        if notice.dropped:
+        if notice.dropped and not notice.sealed_size:
             self.inbound.drop(notice.dropped)
         if freed := notice.freed[:]:
             self.take_reports(freed)

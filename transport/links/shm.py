@@ -87,7 +87,7 @@ class ShmLink(SocketLink):
         except BaseException:
             if message.shipment is not None:
                 message.shipment.finish()
-            self.session.give_back(blocks)
+            self.session.take_back(blocks)
             raise
         if message.more:
             message.inline += bytes(min(total // _BALLAST_RATIO, _MAX_BALLAST))
@@ -116,7 +116,7 @@ class ShmLink(SocketLink):
         trial = message.copy()
         self.stage(trial, NEVER)
         if trial.body is not None:
-            self.session.give_back(trial.blocks)
+            self.session.take_back(trial.blocks)
             return False
         message.parts, message.blocks, message.inline = (), trial.blocks, trial.inline
         return True
@@ -132,7 +132,7 @@ class ShmLink(SocketLink):
         try:
             SocketLink._send_header(self, message, deadline, notes)
         except Error:
-            self.session.give_back(message.blocks)
+            self.session.take_back(message.blocks)
             inbound.restore(freed)
             raise
 

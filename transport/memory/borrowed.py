@@ -108,6 +108,11 @@ class Borrowed(Home):
         tenancy.used = len(owner)
         return tenancy
 
+    def drop(self, number: int) -> None:
+        """Its frame will never come."""
+        if self._unclaimed.pop(number, None) is not None:
+            self._files.pop(number, None)
+
     def refuse(self, block: int) -> None:
         number = block >> SEGMENT_SHIFT
         self._unclaimed.pop(number, None)

@@ -171,6 +171,11 @@ class Shares:
             return 0
         return number << SEGMENT_SHIFT | BORROWED
 
+    def withdraw(self, block: int) -> None:
+        """The peer mapped it on being told, and no frame will name it now."""
+        if (tenancy := self._open.pop(number := block >> SEGMENT_SHIFT, None)) is not None:
+            self._notices.send(dropped=number, sealed_size=tenancy.used)
+
     def give_back(self, report: int) -> None:
         tenancy = self._open.pop(report >> SEGMENT_SHIFT, None)
         if tenancy is not None and report & ABANDONED:
