@@ -31,6 +31,7 @@ _FOREIGN = {"grpc.max_receive_message_length": MAX_MESSAGE, "grpc.keepalive_time
 _NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
 _BROKEN = ("Stream removed", "Received RST_STREAM")
 _TOO_LARGE = re.compile(r"http2 header with status: 413")
+_NGINX = "nginx: set client_max_body_size 0"
 
 Headers = Sequence[tuple[str, str]]
 
@@ -180,7 +181,9 @@ class _DirectRpc:
             code, details = grpc.StatusCode.CANCELLED, "the channel is closed"
         if _TOO_LARGE.search(details):
             code = grpc.StatusCode.RESOURCE_EXHAUSTED
-            details = "a proxy refused the request as too large (nginx: set client_max_body_size 0)"
+            details = f"a proxy refused the request as too large ({_NGINX})"
+        elif "Data frame with END_STREAM" in details:  # gRPC may lose the page's status.
+            details += f": a proxy answered with an error page, perhaps for size ({_NGINX})"
         if code == grpc.StatusCode.CANCELLED:  # If it was our own doing, the caller knows.
             code, details = grpc.StatusCode.UNAVAILABLE, f"the RPC was cut off ({details})"
         if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
