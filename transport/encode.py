@@ -83,7 +83,7 @@ def _message(walk: "_Walk") -> Message:
 def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
     arrays, parts = walk.arrays, []
     if bytes in map(type, arrays):
-        arrays = [np.frombuffer(each, np.uint8) if type(each) is bytes else each for each in arrays]
+        arrays = list(map(_to_array, arrays))
     for size, pieces in layout.parts:
         first = pieces[0][1]
         part: Part
@@ -92,11 +92,16 @@ def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
         elif len(pieces) == 1:
             part = Part(size, [(0, arrays[first])])
         else:
-            part = Part(size, [(offset, arrays[index]) for offset, index in pieces])
+            offsets, indices = zip(*pieces, strict=True)
+            part = Part(size, list(zip(offsets, map(arrays.__getitem__, indices), strict=True)))
         if walk.homes and len(pieces) == 1:
             part.home = walk.homes.get(first)
         parts.append(part)
     return parts
+
+
+def _to_array(array: Array | View | bytes) -> Array | View:
+    return np.frombuffer(array, np.uint8) if isinstance(array, bytes) else array
 
 
 def _to_bytes(array: Array | View | bytes) -> bytes:

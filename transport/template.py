@@ -138,7 +138,10 @@ class Template(Tally):
         """`values` has a value in every slot but the containers', and `count` items in all."""
         for slot, kind, keys, first, last in self._containers:
             if kind == "mapping":
-                values[slot] = dict(zip(keys, values[first:last]))  # noqa: B905
+                mapping = values[slot] = {}
+                for key in keys:
+                    mapping[key] = values[first]
+                    first += 1
             elif kind == "list":
                 values[slot] = values[first:last]
             elif kind == "tuple":

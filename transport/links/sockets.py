@@ -9,6 +9,7 @@ import socket
 import struct
 import termios
 from array import array
+from typing import Any
 
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
@@ -49,13 +50,16 @@ class SocketLink(Link):
             if message.body is not None:
                 self._send_body(message.body, deadline)
             if message.shipment is not None:
-                watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
-                message.shipment.send(lambda window: self.send(window, deadline), watch)
+                self._ship(message.shipment, deadline)
         finally:
             if message.body is not None:
                 message.body.finish()
             if message.shipment is not None:
                 message.shipment.finish()
+
+    def _ship(self, shipment: Any, deadline: Deadline) -> None:
+        watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
+        shipment.send(lambda window: self.send(window, deadline), watch)
 
     def try_send(self, message: Message, deadline: Deadline) -> bool:
         size = len(message.head) + len(message.tail) + len(message.inline)
