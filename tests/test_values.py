@@ -255,6 +255,18 @@ def test_subclasses_arrive_as_their_plain_type(client):
     assert_same(echo(client, [*scalars, np.str_("a")]), [*scalars, "a"])
 
 
+def test_a_lazy_mapping_is_read_once(client):
+    reads = collections.Counter()
+
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            reads[key] += 1
+            return np.arange(3)
+
+    assert len(echo(client, Lazy.fromkeys(map(str, range(100))))) == 100
+    assert set(reads.values()) == {1}
+
+
 def test_any_name_can_be_an_input(client):
     inputs = {"observation/image": 1, "": 2, "self": 3, "function": 4, "größe": 5}
     assert_same(client.call("anything", inputs), inputs)

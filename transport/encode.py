@@ -137,7 +137,7 @@ class _Walk(Tally):
         (_STEPS.get(type(value)) or _find_step(value))(self, value)
 
     def mapping(self, mapping: Mapping[Any, Any]) -> None:
-        if len(mapping) >= columns.PAIRS_FROM and self._in_columns(dict(mapping)):
+        if len(mapping) >= columns.PAIRS_FROM and self._in_columns(mapping := dict(mapping)):
             return
         items = list(mapping.items())
         self.enter(len(items))
