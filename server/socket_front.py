@@ -54,12 +54,12 @@ class SocketFront(Chore):
 
     def listen(self, sock: socket.socket) -> None:
         sock.listen(_BACKLOG)
-        if self._spare is None:
-            self._keep_spare(sock)
+        self._keep_spare(sock)
         self._listeners.append(forks.own(sock))
         STEWARD.watch(sock, partial(self._accept, sock))
 
     def _accept(self, listener: socket.socket) -> None:
+        self._keep_spare(listener)  # Another thread may have taken its number in a shortage.
         try:
             sock = forks.own(listener.accept()[0])
         except (BlockingIOError, ConnectionError):
@@ -96,8 +96,9 @@ class SocketFront(Chore):
         self._keep_spare(listener)
 
     def _keep_spare(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            self._spare = forks.own(listener.dup())
+        if self._spare is None or self._spare.fileno() < 0:
+            with contextlib.suppress(OSError):
+                self._spare = forks.own(listener.dup())
 
     def tend(self, now: float) -> bool:
         while self._paused:

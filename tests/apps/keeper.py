@@ -12,7 +12,7 @@ HASTE = 250
 
 
 def as_array(view):
-    return np.from_dlpack(view) if hasattr(view, "__dlpack__") else np.asarray(view)
+    return view.numpy() if hasattr(view, "numpy") else np.asarray(view)
 
 
 class Keeper:

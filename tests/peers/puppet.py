@@ -222,6 +222,7 @@ def relieve():
     limits.close()
 
 
+_ = tw.connect, tw.Server  # Their modules could not be imported in a shortage.
 gc.disable()
 for line in sys.stdin:
     try:

@@ -29,6 +29,8 @@ _NOISE = random_bytes(2 * MiB)
 _SIZES = (100, 40 * KiB, 64 * KiB, 200_001, MiB + 5)
 _KEEP = 2
 _WRAPPERS = {"memoryview": memoryview, "dlpack": np.from_dlpack, "strided": lambda a: a[::-1][::-1]}
+if not np.from_dlpack(_NOISE).flags.writeable:  # As in NumPy 2.1.
+    del _WRAPPERS["dlpack"]
 _FRAMEWORKS = ["numpy"]
 if importlib.util.find_spec("torch"):
     # Now, because importing it leaves cycles that hold the frames of whoever did so.
