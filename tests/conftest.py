@@ -7,7 +7,7 @@ import tensorwire as tw
 from hypothesis import HealthCheck, settings
 from tensorwire.client.lanes import LANES
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.peers.rogue")
 
 from .harness import ServerProcess  # noqa: E402
 

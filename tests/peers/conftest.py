@@ -3,9 +3,7 @@ import functools
 
 import pytest
 
-pytest.register_assert_rewrite("tests.peers.rogue")
-
-from .rogue import MAX_MEMORY, Victim  # noqa: E402
+from .rogue import MAX_MEMORY, Victim
 
 
 @pytest.fixture(scope="package")
