@@ -44,7 +44,10 @@ def run(contenders: list[Contender], workloads: list[Workload], plan: Plan) -> I
     pickling = named(contenders, "pyzmq-ipc", "pyzmq-tcp", "grpcio")
     kinds = ("numpy", "torch", "jax", "objects")
     pickling = [replace(peer.variant("pickle"), frameworks=kinds) for peer in pickling]
-    rows = compare([*contenders, *pickling], workloads, brief)
+    robots = [workload for workload in workloads if workload.name == "robot"]
+    rows = compare([*contenders, *pickling], [w for w in workloads if w not in robots], brief)
+    describing = [c for c in contenders if c.name != "grpcio"]  # It carries only tensors' bytes.
+    rows += compare([*describing, *pickling], robots, brief)
     verdicts = list(_judge(rows, _RIVALS))
     for kind, pairs in _VARIANTS.items():
         options = {"items": _ITEMS} if kind == "stream" else {}
