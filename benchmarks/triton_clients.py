@@ -50,6 +50,7 @@ class Floor(Contender):
         from tensorwire.server.grpc_port import GrpcPort
         from tensorwire.transport.address import Address
         from tensorwire.transport.inference_wire import SERVICE
+        from tensorwire.transport.limits import default_max_memory
         from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelReadyResponse
 
         [reply] = workload.reply.values()
@@ -64,7 +65,7 @@ class Floor(Contender):
         def constant(data: bytes) -> Any:
             return grpc.unary_unary_rpc_method_handler(lambda *_: data)
 
-        port = GrpcPort(None)
+        port = GrpcPort(None, default_max_memory())
         port.add(SERVICE, {call: constant(r.SerializeToString()) for call, r in responses.items()})
         address = port.bind(Address("127.0.0.1", 0), None)
         port.start()

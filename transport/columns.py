@@ -57,7 +57,9 @@ class Columns(Tally):
         kind = type(items[0]) if items else int
         if kind is not NoneType and kind not in _KINDS:
             raise _UnevenError
-        if kind is NoneType or not _all_are(kind, items):
+        if kind is str and self._texts(items):
+            pass
+        elif kind is NoneType or not _all_are(kind, items):
             self._mixed(items)
         elif kind is dict:
             self._rows(items)
@@ -106,20 +108,32 @@ class Columns(Tally):
     def _run(self, items: Sequence[Any], dtype: DType) -> None:
         if dtype.itemsize:
             data = struct.pack(f"{len(items)}{_CODES[dtype]}", *items)
-        elif dtype is dtypes.BYTES:
+        else:
             data = strings.pack(items, dtype)
-        elif (data := "\0".join(items).encode()).count(0) >= len(items):
+        self._add(data, len(items), dtype)
+
+    def _texts(self, items: Sequence[Any]) -> bool:
+        """False if some item is no text. Joining finds that out sooner than a look at each type."""
+        try:
+            data = "\0".join(items).encode()
+        except TypeError:
+            return False
+        if np.count_nonzero(np.frombuffer(data, np.uint8)) + len(items) - 1 != len(data):
             raise _UnevenError
+        self._add(data, len(items), dtypes.TEXT)
+        return True
+
+    def _add(self, data: bytes, count: int, dtype: DType) -> None:
         self.tokens += "run", dtype
-        self.extents += len(data), (len(items),)
+        self.extents += len(data), (count,)
         self.arrays.append(data)
 
 
 def read_run(data: bytes | memoryview, count: int, dtype: DType) -> list[Any]:
     if dtype is dtypes.TEXT:
-        if (text := str(data, "utf-8")).count("\0") != count - 1:
+        if len(texts := str(data, "utf-8").split("\0", count)) != count:
             raise InvalidArgumentError(f"its {len(data)} bytes are not {count} strings")
-        return text.split("\0")
+        return texts
     if dtype is dtypes.BYTES:
         return strings.unpack(bytes(data), count, dtype)
     if dtype not in _CODES:
