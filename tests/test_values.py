@@ -15,6 +15,7 @@ from tensorwire.transport import dtypes, limits
 from tensorwire.transport.columns import join
 from tensorwire.transport.encode import encode
 from tensorwire.transport.head import read_head
+from tensorwire.transport.spelled import spell_out
 from tensorwire.transport.template import Template
 
 from .harness import GiB, KiB, MiB, assert_same, echo, random_bytes, served
@@ -253,6 +254,12 @@ def test_subclasses_arrive_as_their_plain_type(client):
     assert_same(echo(client, sent), [(1, 2), {"b": 1, "a": 2}, {1: "red"}])
     scalars = [np.float64(1.5), np.int8(-3), np.True_]
     assert_same(echo(client, [*scalars, np.str_("a")]), [*scalars, "a"])
+
+
+def test_a_spelled_out_frame_has_its_plain_values_once():
+    message = spell_out(encode(("result", True), [np.uint8(7), "text", 5]))
+    _, text, number = pb.Frame.FromString(message.head).response.outputs.list.items
+    assert (message.inline, text.text, number.integer) == (b"\x07", "text", 5)
 
 
 def test_a_lazy_mapping_is_read_once(client):

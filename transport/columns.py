@@ -47,7 +47,10 @@ class Columns(Tally):
     def take(self, items: Sequence[Any] | dict[Any, Any]) -> bool:
         """False if they must go item by item, which also finds the place of any fault."""
         try:
-            self._pairs(items) if isinstance(items, dict) else self._column(items)
+            if isinstance(items, dict):
+                self._pairs(items)
+            else:
+                self._column(items)
         except (_UnevenError, Error, KeyError, UnicodeError, struct.error):
             return False
         return True

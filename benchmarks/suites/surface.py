@@ -20,7 +20,7 @@ SIZES = (
     *("1001B-torch", "3333333B-torch", "1001B-jax", "3333333B-jax"),
     *("10000x64B", "10000x64B-torch", *OBJECTS),
 )
-# Each lane's peers, and those of them that also serve for the other interfaces.
+# Each lane's peers. The first also serves for asyncio.
 _RIVALS = {
     "tensorwire-shm": ("pyzmq-ipc", "pyzmq-ipc-pickle", "torch-rpc-default", "ray"),
     "tensorwire-tcp": ("pyzmq-tcp", "pyzmq-tcp-pickle"),
