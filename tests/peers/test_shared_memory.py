@@ -13,6 +13,7 @@ import psutil
 import pytest
 import tensorwire as tw
 from tensorwire.protos import tensorwire_pb2 as pb
+from tensorwire.transport import forks
 from tensorwire.transport.deadline import NEVER
 from tensorwire.transport.links.handshake import Handshake
 from tensorwire.transport.memory import memfd
@@ -158,10 +159,14 @@ def test_copies_of_another_users_vaults_count_against_max_memory(victims, server
 
 def test_blocks_that_are_freed_twice_or_were_never_sent_are_not_handed_out_twice(server):
     with tw.connect(server.address, lane="shm") as client:
-        client.call("full", {"size": MiB, "fill": 9})
-        notices = client._endpoint.ready_lane().session.notices
+        session = client._endpoint.ready_lane().session
+        first = client.call("full", {"size": MiB, "fill": 9})
+        # The true report is never sent. Once the block is reused, it would be a new lie.
+        with forks.LOCK:
+            del first
+            assert session.inbound.collect() == [1 << 44]
         lies = [5, 2**64 - 1, *(1 << 44 | flag for flag in (0, 0, 0, BORROWED, ON_GPU))]
-        notices.send(freed=[*lies, FIRST_LENT << 44])
+        session.notices.send(freed=[*lies, FIRST_LENT << 44])
         eventually(lambda: not client.stats()["peers"][-1]["pools"]["shared_out"]["in_use"])
         replies = [client.call("full", {"size": MiB, "fill": fill}) for fill in range(4)]
         assert [reply.max() for reply in replies] == [0, 1, 2, 3]
