@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 from ..transport import builtin
 from ..transport.address import DEFAULT
+from ..transport.builtin import expect, to_change
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS, run_by
 from . import store
@@ -85,7 +86,7 @@ class Client(BaseClient):
     async def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
         call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
-        return int(await (self._complete(call) if step is None else off_loop(call, step)))
+        return expect(int, await (self._complete(call) if step is None else off_loop(call, step)))
 
     async def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
@@ -94,28 +95,28 @@ class Client(BaseClient):
     def watch(self, key: str, timeout: float | None = None) -> AsyncResults:
         """The key's current version once it has one, and then always the newest."""
         call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
-        return AsyncResults(call, store.to_change)
+        return AsyncResults(call, to_change)
 
     async def inspect(
         self, key: str, version: int | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""
-        return dict(
-            await self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout)
+        return expect(
+            dict, await self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout)
         )
 
     async def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
-        return dict(await self._ask_store(builtin.KEYS, None, timeout))
+        return expect(dict, await self._ask_store(builtin.KEYS, None, timeout))
 
     async def delete(self, key: str, timeout: float | None = None) -> None:
         await self._ask_store(builtin.DELETE, {"key": key}, timeout)
 
     async def describe(self, timeout: float | None = None) -> dict[str, Any]:
-        return dict(await self.call(builtin.DESCRIBE, timeout=timeout))
+        return expect(dict, await self.call(builtin.DESCRIBE, timeout=timeout))
 
     async def stats(self, timeout: float | None = None) -> dict[str, Any]:
-        return dict(await self.call(builtin.STATS, timeout=timeout))
+        return expect(dict, await self.call(builtin.STATS, timeout=timeout))
 
     async def close(self) -> None:
         """Cancel the calls in flight. Tensors that were received stay valid."""

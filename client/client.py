@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 from ..transport import builtin, forks
 from ..transport.address import DEFAULT
+from ..transport.builtin import expect, to_change
 from . import store
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
@@ -58,7 +59,7 @@ class Client(BaseClient):
     def put(self, key: str, value: Any, timeout: float | None = None) -> int:
         """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
         call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
-        return int((step or call.complete)())
+        return expect(int, (step or call.complete)())
 
     def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
@@ -67,28 +68,30 @@ class Client(BaseClient):
     def watch(self, key: str, timeout: float | None = None) -> Results:
         """The key's current version once it has one, and then always the newest."""
         call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
-        return Results(_started(call), store.to_change)
+        return Results(_started(call), to_change)
 
     def inspect(
         self, key: str, version: int | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""
-        return dict(self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout))
+        return expect(
+            dict, self._ask_store(builtin.INSPECT, {"key": key, "version": version}, timeout)
+        )
 
     def keys(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
-        return dict(self._ask_store(builtin.KEYS, None, timeout))
+        return expect(dict, self._ask_store(builtin.KEYS, None, timeout))
 
     def delete(self, key: str, timeout: float | None = None) -> None:
         self._ask_store(builtin.DELETE, {"key": key}, timeout)
 
     def describe(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's "methods", "limits", "versions" and "info"."""
-        return dict(self.call(builtin.DESCRIBE, timeout=timeout))
+        return expect(dict, self.call(builtin.DESCRIBE, timeout=timeout))
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's memory: its "pools", and what it holds for each of its shm "peers"."""
-        return dict(self.call(builtin.STATS, timeout=timeout))
+        return expect(dict, self.call(builtin.STATS, timeout=timeout))
 
     def close(self) -> None:
         """Cancel the calls in flight. Tensors that were received stay valid."""

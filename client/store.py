@@ -6,7 +6,6 @@ from typing import Any, TypedDict
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, selection
-from ..transport.builtin import Change
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, of_call
 from ..transport.keywords import check_keywords
@@ -106,7 +105,3 @@ def feed(call: Call, items: Iterable[Any]) -> Any:
         return call.complete()
     finally:
         call.close()
-
-
-def to_change(item: Any) -> Change:
-    return Change(**item)

@@ -11,7 +11,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import errors, places, tracing
+from ..transport import errors, forks, places, tracing
 from ..transport.deadline import CURRENT, NEVER, Deadline
 from ..transport.encode import encode, encode_by_item
 from ..transport.errors import (
@@ -26,6 +26,7 @@ from ..transport.errors import (
 )
 from ..transport.form import Form
 from ..transport.head import Head
+from ..transport.limits import MiB
 from ..transport.links.link import Link
 from ..transport.memory.transfers import Transfer
 from ..transport.message import Message
@@ -40,6 +41,7 @@ from .stream import END, Stream
 
 _log = logging.getLogger("tensorwire")
 _NO_OPTIONS = pb.Request()
+_COUNTED_FROM = MiB  # Fewer Python objects take less than the thread of their call.
 
 
 class Dispatch:
@@ -50,6 +52,7 @@ class Dispatch:
 
     reading: "threading.Lock | None" = None  # Held while an item is read from the link.
     _items_ended = False
+    _footprint = 0  # What the Python objects of the last value hold of the budget.
 
     def __init__(self, service: Service, link: Link, head: Head, peer: str) -> None:
         self.service = service
@@ -113,6 +116,8 @@ class Dispatch:
             if started:
                 self._observe(started, outcome)
             service.calls.discard(self)
+            if self._footprint:
+                self._hold(0)
             self.deadline.lift()  # Work that the handler left running is no part of this call.
 
     def _admit(self) -> tuple[Method, dict[str, Any], Turn]:
@@ -231,9 +236,22 @@ class Dispatch:
                 metrics.count(self.method, lane, seconds, self.sent, self.received, error)
 
     def _read(self, head: Head, form: Form) -> Any:
+        if (footprint := head.plan.footprint) >= _COUNTED_FROM or self._footprint:
+            self._hold(footprint)
         value = self.link.recv_value(head, form, self.service.budget, self.link_deadline)
         self.received += self.link.value_size
         return value
+
+    def _hold(self, footprint: int) -> None:
+        """Lists and mappings can have no finalizer. They count until the next value or the end."""
+        budget = self.service.budget
+        with forks.LOCK:  # A thread of a two-way handler may be reading while the call ends.
+            budget.returned.append(self._footprint)
+            self._footprint = 0
+        if footprint >= _COUNTED_FROM:
+            self._footprint = budget.take([footprint], self.link_deadline)
+            if self not in self.service.calls:
+                self._hold(0)
 
     def _read_item(self, form: Form | None = None) -> Any:
         assert self.reading is not None

@@ -104,6 +104,23 @@ def test_a_receiver_may_keep_everything(lane):
     assert all(array.min() == array.max() == i % 251 for i, array in enumerate(kept))
 
 
+def test_python_objects_count_against_max_memory(lane):
+    """Nested mappings of booleans take a byte each in a frame, and 2 kB in the server."""
+    row = True
+    for _ in range(10):
+        row = {"a": row}
+    with served(lane, max_memory="10MiB") as (_, client):
+        with pytest.raises(tw.ResourceExhaustedError, match="max_memory is 10 MiB") as refusal:
+            client.call("anything", {"rows": [row] * 6000})
+        assert not refusal.value.may_have_run
+        with client.duplex("totals", {"start": []}) as stream:
+            for count in (3000, 6000, 9000):
+                stream.send([row] * 3000)
+                assert stream.recv() == [row] * count
+            assert 5 * MiB < client.stats()["held"] < 6 * MiB
+        eventually(lambda: not client.stats()["held"])
+
+
 def test_max_memory_refuses_and_recovers(lane):
     with served(lane, max_memory="10MiB") as (_, client):
         with pytest.raises(tw.ResourceExhaustedError, match="max_memory is 10 MiB"):

@@ -122,7 +122,19 @@ def test_columns_do_not_lower_the_limit_of_items(monkeypatch):
     monkeypatch.setattr(limits, "MAX_VALUES", 302)
     value = [{str(index): index for index in range(150)}] * 2
     message = encode(("item",), value)
-    assert read_head(message.head).make_plan().build([message.inline], None) == value
+    assert read_head(message.head).plan.build([message.inline], None) == value
+
+
+@pytest.mark.parametrize("row", [{"a": {"b": 1}, "c": 2}, {"a": [{"b": 1}]}, {"a": (None, 1)}])
+def test_mappings_in_columns_are_counted_before_they_are_made(monkeypatch, row):
+    def footprint(count):
+        return read_head(encode(("item",), [row] * count).head).plan.footprint
+
+    assert (footprint(200) - footprint(100)) / 100 >= 64 + 192 * repr(row).count("{")
+    head = encode(("item",), [row] * 1000).head
+    monkeypatch.setattr(limits, "MAX_VALUES", 2500)
+    with pytest.raises(tw.ResourceExhaustedError, match="more items than the limit"):
+        _ = read_head(head).plan
 
 
 @pytest.mark.parametrize(
@@ -146,7 +158,7 @@ def test_columns_do_not_lower_the_limit_of_items(monkeypatch):
 )
 def test_columns_that_do_not_fit_are_refused(kind, columns):
     with pytest.raises(tw.InvalidArgumentError, match=f"columns of its {kind} do not fit"):
-        join(kind, "ab"[: len(columns)], columns, 0)
+        join(kind, "ab"[: len(columns)], columns)
 
 
 def test_lists_that_come_in_columns_share_nothing(client):

@@ -1,6 +1,10 @@
 """The methods that every server has."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from .errors import InvalidArgumentError, of_call
+
+T = TypeVar("T")
 
 PREFIX = "tensorwire."
 DESCRIBE = PREFIX + "describe"
@@ -27,3 +31,16 @@ class Change(NamedTuple):
     key: str
     version: int
     nbytes: int
+
+
+def expect(kind: type[T], result: object) -> T:
+    """The result of one of these methods, which a faulty server may have got wrong."""
+    if not isinstance(result, kind):
+        fault = f"the server sent a {type(result).__name__} where a {kind.__name__} belongs"
+        raise of_call(InvalidArgumentError(fault, may_have_run=True))
+    return result
+
+
+def to_change(item: Any) -> Change:
+    get = expect(dict, item).get
+    return Change(expect(str, get("key")), expect(int, get("version")), expect(int, get("nbytes")))

@@ -17,8 +17,10 @@ from . import dtypes, strings
 from .dtypes import DType
 from .errors import Error, InvalidArgumentError
 from .limits import Tally, check_value_count
+from .outline import PLAIN
 
 FROM, PAIRS_FROM = 16, 64  # A shorter list or mapping is cheaper item by item.
+AS_LONG_AS_THE_FIRST = frozenset(("rows", "lists", "tuples", "mixed"))  # Of their columns.
 
 _RUNS = {
     bool: dtypes.BY_NAME["bool"],
@@ -27,7 +29,7 @@ _RUNS = {
     str: dtypes.TEXT,
     bytes: dtypes.BYTES,
 }
-_CODES = {_RUNS[bool]: "?", _RUNS[int]: "q", _RUNS[float]: "d"}
+_CODES = {_RUNS[bool]: PLAIN["boolean"], _RUNS[int]: PLAIN["integer"], _RUNS[float]: PLAIN["real"]}
 _KINDS = (*_RUNS, dict, list, tuple)
 
 
@@ -145,13 +147,13 @@ def read_run(data: bytes | memoryview, count: int, dtype: DType) -> list[Any]:
     return items
 
 
-def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> Any:
-    """What a peer has sent as one of the kinds of columns, after `count` items."""
+def join(kind: str, names: Sequence[Any], columns: list[Any]) -> Any:
+    """What a peer has sent as one of the kinds of columns."""
     value: Any = None
     if not _all_are(list, columns):
         pass
     elif kind == "rows":
-        value = _join_rows(names, columns, count)
+        value = _join_rows(names, columns)
     elif kind == "mixed" and columns:
         value = _join_mixed(*columns)
     elif len(columns) == 2:
@@ -161,10 +163,9 @@ def join(kind: str, names: Sequence[Any], columns: list[Any], count: int) -> Any
     return value
 
 
-def _join_rows(names: Sequence[Any], columns: list[Any], count: int) -> list[Any] | None:
+def _join_rows(names: Sequence[Any], columns: list[Any]) -> list[Any] | None:
     if len(set(map(len, columns))) != 1 or not _all_are(str, names):
         return None
-    check_value_count(count + len(columns[0]))
     rows: list[Any] = [{} for _ in columns[0]]
     for name, column in zip(names, columns, strict=True):
         any(map(setitem, rows, repeat(name), column))  # It runs to the end: each gives None.

@@ -13,11 +13,21 @@ from .plan import Plan
 from .template import Template
 
 
+class _Planner:
+    """Like `cached_property`, which in Python 3.11 has one lock for all instances."""
+
+    def __get__(self, head: "Head", _: object) -> Plan:
+        plan = head.__dict__["plan"] = head._make_plan()
+        return plan
+
+
 class Head:
     """Shared by all the calls that bring the same bytes, so nothing may change it.
 
     `root` says which value it carries: "inputs", "item", "result", or None for no value.
     """
+
+    plan = _Planner()  # Making it checks every shape, and raises if one is wrong.
 
     def __init__(self, frame: pb.Frame) -> None:
         self.frame = frame
@@ -27,7 +37,6 @@ class Head:
         self.compact = False
         self.root: str | None = None
         self.error: pb.Error | None = None
-        self.plan: Plan | None = None
         self.last = False
         self.kind = kind = frame.WhichOneof("kind")
         if kind == "request":
@@ -61,18 +70,17 @@ class Head:
         head.nbytes = sum(head.sizes)
         return head
 
-    def make_plan(self) -> Plan:
+    def _make_plan(self) -> Plan:
         outline = self._outline or self
         if (template := outline._template) is None:
             template = outline._template = Template(self.frame, self.root or "frame", self.compact)
         geometry = self._geometry if self.compact else template.geometry
-        self.plan = Plan(template, geometry, self.sizes)
-        return self.plan
+        return Plan(template, geometry, self.sizes)
 
     def is_light(self) -> bool:
         """Whether building the value copies little, once its parts are there."""
         try:
-            plan = self.plan or self.make_plan()
+            plan = self.plan
         except Error:
             return True
         return not plan.placed and plan.copied <= QUICK_COPY

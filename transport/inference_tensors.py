@@ -128,7 +128,7 @@ def leaves(message: Message) -> Iterator[tuple[Leaf, list[Buffer]]]:
     check_size(message.nbytes)
     head = read_head(message.head)
     packs: dict[int, memoryview] = {0: memoryview(message.inline)}
-    for leaf in (head.plan or head.make_plan()).leaves:
+    for leaf in head.plan.leaves:
         if leaf.part not in packs:
             part = message.parts[leaf.part - 1]
             if leaf.end - leaf.start == part.size:

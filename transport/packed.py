@@ -101,7 +101,7 @@ class Packed(Prepared):
             sound = False
         if not sound:
             raise InvalidArgumentError("the packed value is malformed")
-        self._plan = parsed.plan or parsed.make_plan()
+        self._plan = parsed.plan
         self.nbytes = self._plan.nbytes - parsed.nbytes + sum(size for _, size in places)
         self.nbytes += max(0, len(inline) - self._plan.inline_size - self._plan.template.fixed.size)
         self.cost = max(self.nbytes, _PARSED + _PARSED_PER_BYTE * len(head) + len(inline))

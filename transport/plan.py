@@ -16,6 +16,7 @@ from .view import ALIGNMENT, View, count_elements
 # Small tensors are copied out of their part, so that keeping one pins nothing. Past this many
 # bytes the rest stay where they are, or a value made of small tensors would exist twice.
 _COPY_OUT = 16 * MiB
+_ITEM, _MAPPING = 64, 192  # About the bytes that one takes as a Python object.
 
 _first_byte = c_char.from_buffer
 _ndarray = np.ndarray
@@ -49,10 +50,13 @@ class Leaf(NamedTuple):
 
 
 class Plan:
-    """For each leaf, `geometry` has its part, offset, size and rank, and then its dimensions."""
+    """For each leaf, `geometry` has its part, offset, size and rank, and then its dimensions.
+
+    `footprint` is for the value's Python objects. Columns make very many from a few bytes.
+    """
 
     __slots__ = (
-        *("_count", "_leaves", "_sizes", "_steps", "copied"),
+        *("_leaves", "_sizes", "_steps", "copied", "footprint"),
         *("inline_size", "nbytes", "placed", "root", "template"),
     )
 
@@ -61,12 +65,12 @@ class Plan:
         self._sizes = sizes
         self._leaves: list[Leaf] | None = None
         self._steps: list[tuple[Any, ...]] = []  # What `build` needs of each leaf.
-        self._count = template.values
+        items, mappings = template.values, template.rows
         ends = [0] * (len(sizes) + 1)  # How much of each part the leaves so far take.
         at = copied = nbytes = 0
         path: Path = ()
         try:
-            for index, (slot, path, kind, dtype, data, _) in enumerate(template.leaves):  # noqa: B007
+            for index, (slot, path, kind, dtype, data, _, rows) in enumerate(template.leaves):  # noqa: B007
                 if at + 4 > len(geometry):
                     raise InvalidArgumentError("the geometry has no place for it")
                 part, start, size, rank = geometry[at : at + 4]
@@ -85,8 +89,8 @@ class Plan:
                 else:
                     start, size = 0, len(data)
                 if kind == "run":
-                    self._count += count
-                    check_value_count(self._count)
+                    items += count
+                    mappings += rows * count
                 element = dtype.numpy if kind == "tensor" and dtype.itemsize else None
                 in_place = False
                 if part and element is not None:
@@ -98,6 +102,7 @@ class Plan:
                 end = start + size
                 self._steps.append((index, slot, shape, element, part, start, end, data, in_place))
             path = ()
+            check_value_count(items + mappings)
             if at != len(geometry):
                 raise InvalidArgumentError("the geometry does not fit the outline")
             if sizes and not all(ends[1:]):
@@ -107,6 +112,7 @@ class Plan:
             places.name(error, self.root)
             raise
         self.inline_size, self.copied, self.nbytes = ends[0], copied, nbytes
+        self.footprint = _ITEM * items + _MAPPING * mappings
 
     @property
     def leaves(self) -> list[Leaf]:
@@ -115,7 +121,7 @@ class Plan:
         return self._leaves
 
     def _leaf(self, index: int, slot: int, shape: Any, element: Any, *place: Any) -> Leaf:
-        _, path, kind, dtype, _, origin = self.template.leaves[index]
+        _, path, kind, dtype, _, origin, _ = self.template.leaves[index]
         part, start, end = place[:3]
         numeric = element is not None
         fills = numeric and part > 0 and end - start == self._sizes[part - 1]
@@ -163,7 +169,7 @@ class Plan:
             places.add(error, *self.leaves[index].path)
             places.name(error, self.root)
             raise
-        return template.assemble(values, self._count)
+        return template.assemble(values)
 
 
 def _check_place(part: int, start: int, size: int, sizes: Sequence[int], ends: list[int]) -> None:

@@ -33,7 +33,7 @@ def spelled_frame(message: Message, own_data: bool = False) -> pb.Frame:
 
 def _spell(message: Message, data: Sequence[bytes]) -> tuple[pb.Frame, Plan]:
     head = read_head(message.head)
-    plan = head.plan or head.make_plan()
+    plan = head.plan
     frame = pb.Frame()
     frame.CopyFrom(head.frame)
     roots = {"inputs": frame.request.inputs, "result": [frame.response.outputs]}

@@ -30,7 +30,9 @@ class Template(Tally):
         self.root = root
         self.placed = False  # Some tensor was on a GPU, or placed by name.
         self.slots: list[Any] = [None]
-        # For each: its slot, path, kind, dtype, data if that is in the frame, and origin.
+        self.rows = 0  # How many mappings are made from lists that came item by item.
+        # For each: its slot, path, kind, dtype, data if that is in the frame, origin, and the
+        # number of mappings that are made for each of its elements.
         self.leaves: list[tuple[Any, ...]] = []
         self.geometry: list[int] = []
         self.plain_slots: list[int] = []
@@ -50,16 +52,17 @@ class Template(Tally):
         self.fixed = struct.Struct("".join(self._codes))  # The plain values, but for strings.
         del self._codes
 
-    def _node(self, node: pb.Value, slot: int, path: Path) -> None:
+    def _node(self, node: pb.Value, slot: int, path: Path, rows: int = 0) -> None:
+        """`rows` counts the enclosing lists of mappings that are as long as this node."""
         kind = node.WhichOneof("kind")
         if kind is None:
             return
         if kind in CONTAINERS:
-            self._container(getattr(node, kind).items, kind, slot, path)
+            self._container(getattr(node, kind).items, kind, slot, path, rows)
         elif kind == "big_integer":
             self.slots[slot] = int.from_bytes(node.big_integer, "little", signed=True)
         elif kind not in PLAIN:
-            self._leaf(getattr(node, kind), kind, slot, path)
+            self._leaf(getattr(node, kind), kind, slot, path, rows)
         elif self._compact:
             if kind in ("text", "binary"):
                 self._strings.append((len(self.plain_slots), kind == "text"))
@@ -68,9 +71,12 @@ class Template(Tally):
         else:
             self.slots[slot] = getattr(node, kind)
 
-    def _container(self, nodes: Any, kind: str, slot: int, path: Path) -> None:
+    def _container(self, nodes: Any, kind: str, slot: int, path: Path, rows: int = 0) -> None:
         count, first, keyed = len(nodes), len(self.slots), kind in KEYED
         self.enter(count)
+        if kind == "list":
+            self.rows += rows * count
+        rows = rows + (kind == "rows") if kind in columns.AS_LONG_AS_THE_FIRST else 0
         self.slots += [None] * count
         if keyed and count > _FEW_KEYS:
             self._try_keys([node.name or read_key(node) for node in nodes])
@@ -82,7 +88,7 @@ class Template(Tally):
                     if key in keys:
                         raise InvalidArgumentError("the key is repeated")
                     keys[key] = None
-                self._node(node, first + index, (*path, key))
+                self._node(node, first + index, (*path, key), 0 if index else rows)
             except Error as error:
                 places.add(error, key)
                 raise
@@ -100,7 +106,7 @@ class Template(Tally):
                 raise InvalidArgumentError("its int keys collide in a dict: use text keys")
         self._patience -= time.thread_time() - start
 
-    def _leaf(self, tensor: pb.Tensor, kind: str, slot: int, path: Path) -> None:
+    def _leaf(self, tensor: pb.Tensor, kind: str, slot: int, path: Path, rows: int) -> None:
         check_tensor_count(len(self.leaves) + 1)
         dtype = dtypes.BY_WIRE.get(tensor.dtype) if kind in ("tensor", "run") else dtypes.UINT8
         if dtype is None:
@@ -115,7 +121,7 @@ class Template(Tally):
             origin = _HOST
         else:
             self.placed = True
-        self.leaves.append((slot, path, kind, dtype, data, origin))
+        self.leaves.append((slot, path, kind, dtype, data, origin, rows))
 
     def read_plain(self, inline: bytes, at: int) -> Sequence[Any]:
         """The plain values of a compact frame: all that has a fixed size, then the strings."""
@@ -134,8 +140,8 @@ class Template(Tally):
             pass
         raise InvalidArgumentError(f"{self.root}: its plain values are cut short, or not UTF-8")
 
-    def assemble(self, values: list[Any], count: int) -> Any:
-        """`values` has a value in every slot but the containers', and `count` items in all."""
+    def assemble(self, values: list[Any]) -> Any:
+        """`values` has a value in every slot but the containers'."""
         for slot, kind, keys, first, last in self._containers:
             if kind == "mapping":
                 mapping = values[slot] = {}
@@ -147,8 +153,7 @@ class Template(Tally):
             elif kind == "tuple":
                 values[slot] = tuple(values[first:last])
             else:
-                values[slot] = columns.join(kind, keys, values[first:last], count)
-                count += len(values[slot]) if kind == "rows" else 0
+                values[slot] = columns.join(kind, keys, values[first:last])
         return values[0]
 
 

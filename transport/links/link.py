@@ -68,7 +68,7 @@ class Link:
         raise NotImplementedError
 
     def recv_value(self, head: Head, form: Form, budget: Budget, deadline: Deadline) -> Any:
-        plan = head.plan or head.make_plan()  # Every shape is checked before memory is taken.
+        plan = head.plan  # Every shape is checked before memory is taken.
         parts: list[Any] = [self._inline]
         self.value_size = plan.nbytes
         if not (plan.placed or form.places):
