@@ -12,7 +12,9 @@ from ..finalizers import when_gone
 
 MAP_NORESERVE = 0x4000
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+HUGE = 2 << 20  # The size of a huge page.
 _MREMAP_MAYMOVE_FIXED = 3
+_MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -37,12 +39,29 @@ def memfd_create(name: str, flags: int) -> int:
 
 def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE, offset: int = 0) -> Any:
     """A buffer that is unmapped when the last reference to it goes."""
-    arguments = c_size_t(size), c_int(protection), c_int(flags | MAP_NORESERVE), c_int(fd)
-    address = _call("mmap", c_long, c_void_p(), *arguments, c_long(offset))
+    hint = _aligned_room(size) if protection and size >= HUGE else 0
+    address = _mmap(hint, size, protection, flags, fd, offset)
     buffer: Any = (ctypes.c_ubyte * size).from_address(address)
     buffer.disown = when_gone(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
     advise(buffer, 0, size, mmap.MADV_DONTDUMP)  # Dumping a sparse file would fill it.
     return buffer
+
+
+def _mmap(hint: int, size: int, protection: int, flags: int, fd: int = -1, offset: int = 0) -> int:
+    arguments = c_size_t(size), c_int(protection), c_int(flags | MAP_NORESERVE), c_int(fd)
+    return _call("mmap", c_long, c_void_p(hint), *arguments, c_long(offset))
+
+
+def _aligned_room(size: int) -> int:
+    """An address from which huge pages can be mapped whole. It was free just now."""
+    address = _mmap(0, size + HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    _call("munmap", c_int, c_void_p(address), c_size_t(size + HUGE))
+    return address + -address % HUGE
+
+
+def collapse(buffer: Any, start: int, end: int) -> None:
+    """Turn a range into huge pages, with its contents kept and its holes filled."""
+    _call("madvise", c_int, *_span(buffer, start, end), c_int(_MADV_COLLAPSE))
 
 
 def advise(buffer: Any, start: int, end: int, advice: int) -> None:

@@ -18,6 +18,8 @@ from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
 from . import libc, memfd
 from .block import ABANDONED, BORROWED, FIRST_LENT, SEGMENT_SHIFT, Block, Home, whole_pages
+from .huge import HUGE_PAGES, whole_huge_pages
+from .libc import HUGE
 from .notices import Notices
 
 VAULT_FROM = MiB  # A vault takes a descriptor, so smaller values stay on the heap.
@@ -36,6 +38,7 @@ class SealedFile:
         self._all.add(self)
         self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
+        self.planned = 0  # Only so much is sure to be used, and may be made ahead.
         self.reusable = True
         self.purpose = ""
 
@@ -48,7 +51,9 @@ class Vault(SealedFile):
     """Sealed against every writer but our own mapping, which was made first."""
 
     def __init__(self, size: int) -> None:
+        planned, size = size, size + whole_pages(size // 8)
         super().__init__(memfd.create(size))
+        self.planned = planned
         self.buffer = libc.map_file(self.fd, size, mmap.MAP_SHARED)
         memfd.seal(self.fd, against_writers=True)
 
@@ -66,7 +71,10 @@ class Tenancy:
         if offset + whole_pages(size) > len(self.owner):
             return None
         self.used += whole_pages(size)
-        self.vault.touched = max(self.vault.touched, self.used)
+        if self.used > (touched := self.vault.touched):
+            self.vault.touched = self.used
+            end = min(whole_huge_pages(self.used), self.vault.planned // HUGE * HUGE)
+            HUGE_PAGES.make(self.vault.buffer, whole_huge_pages(touched), end)
         return offset
 
 
@@ -111,7 +119,7 @@ class Vaults(Home):
             try:
                 if not SealedFile.is_affordable():
                     return None
-                vault = Vault(size + whole_pages(size // 8))
+                vault = Vault(size)
             except (AttributeError, OSError):
                 return None
         vault.purpose = purpose
