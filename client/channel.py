@@ -1,9 +1,7 @@
-"""RPCs that carry bytes, on grpcio. Its errors become ours here."""
+"""A connection for RPCs that carry bytes."""
 
-import re
 import threading
 import traceback
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -15,7 +13,7 @@ from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
 from ..transport.outbox import Outbox
 from ..transport.shortage import no_thread
-from ..transport.workers import WORKERS
+from .rpcs import Headers, OneRequestRpc, StreamingRpc
 from .settings import Settings
 
 _OPTIONS = [
@@ -23,25 +21,18 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # It would capture loopback too.
     ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit an old back-off.
     ("grpc.service_config_disable_resolution", 1),  # DNS must not switch on retries.
-    ("SingleThreadedUnaryStream", 1),
 ]
 # For a server that is not ours. It sends a result in one message, and by gRPC's default it drops
 # a connection that pings more often than every five minutes.
 _FOREIGN = {"grpc.max_receive_message_length": MAX_MESSAGE, "grpc.keepalive_time_ms": 360_000}
-_NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
-_BROKEN = ("Stream removed", "Received RST_STREAM")
-_TOO_LARGE = re.compile(r"http2 header with status: 413")
-_NGINX = "nginx: set client_max_body_size 0"
-
-Headers = Sequence[tuple[str, str]]
 
 
 class Rpc(Protocol):
     def send(self, data: bytes | None, deadline: Deadline) -> bool:
         """Send a message, or None for the end. False if the RPC is over: `recv` says why."""
 
-    def recv(self) -> bytes | None:
-        """The next message, or None after a clean end."""
+    def recv(self, expected: bool = True) -> bytes | None:
+        """The next message, or None after a clean end. That comes sooner if none is `expected`."""
 
     def cancel(self) -> None: ...
 
@@ -86,28 +77,25 @@ class DirectChannel:
                 self._channel = grpc.secure_channel(target, credentials, options)
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
-        self._stubs: dict[tuple[str, bool], Any] = {}
         self._opening = threading.Lock()  # No RPC may come to rely on a thread that fails to start.
         GRPCIO.objects.add(self._channel)
 
     def open(
         self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
     ) -> Rpc:
+        metadata = (*self._metadata, *headers)
         try:
-            stub: Any = self._stubs.get((path, only is None))
-            if stub is None:
-                make = self._channel.stream_stream if only is None else self._channel.unary_stream
-                stub = self._stubs[path, only is None] = make(path)
-            metadata = (*self._metadata, *headers) or None
             if only is not None:
-                return _DirectRpc(stub(only, timeout, metadata), None, self._foreign)
+                return OneRequestRpc(self._channel, path, only, timeout, metadata, self._foreign)
+            stub: Any = self._channel.stream_stream(path)
             outbox = Outbox()
             with self._opening:
                 try:
-                    return _DirectRpc(stub(iter(outbox), timeout, metadata), outbox, self._foreign)
+                    call = stub(iter(outbox), timeout, metadata)
                 except RuntimeError as error:
                     _undo_start(error)
                     raise no_thread(error) from None
+            return StreamingRpc(call, outbox, self._foreign)
         except ValueError:
             raise errors.UnavailableError("the channel is closed") from None
 
@@ -128,72 +116,3 @@ def _undo_start(error: RuntimeError) -> None:
     frame.f_locals["call"].cancel(grpc.StatusCode.CANCELLED.value[0], "no thread")
     if spinner:
         spinner.f_locals["channel_spin"]()
-
-
-class _DirectRpc:
-    def __init__(self, call: Any, outbox: Outbox | None, foreign: bool) -> None:
-        self._foreign = foreign
-        self._call = call
-        self._outbox = outbox
-        self._reading = threading.Lock()
-        self._must_drain = outbox is None
-        if outbox is not None and not call.add_callback(outbox.close):
-            outbox.close()
-
-    def send(self, data: bytes | None, deadline: Deadline) -> bool:
-        return self._outbox is not None and self._outbox.put(data, deadline)
-
-    def recv(self) -> bytes | None:
-        with self._reading:
-            try:
-                if (data := self._next()) is None:
-                    self._drain()
-                return data
-            except errors.Error:
-                self._drain()
-                raise
-            except BaseException:
-                self._must_drain = False  # Interrupted, grpcio destroys the call's events itself.
-                raise
-
-    def _drain(self) -> None:
-        """Take the events that are left of an RPC that has ended.
-
-        Read on one thread, it has nobody else to take them. grpcio would keep the call for good,
-        and with it the channel and its connection. There is no public way to do this.
-        """
-        call, wanted, self._must_drain = self._call, self._must_drain, False
-        while wanted and call._state.due:
-            call._consume_next_event()
-
-    def _drain_when_unread(self) -> None:
-        with self._reading:
-            self._drain()
-
-    def _next(self) -> bytes | None:
-        try:
-            return next(self._call, None)
-        except grpc.RpcError as failure:
-            # The failure is the call itself, so either of these would be a cycle.
-            failure.__traceback__ = failure.__context__ = None
-            code, details = self._call.code(), self._call.details() or ""
-        except ValueError:
-            code, details = grpc.StatusCode.CANCELLED, "the channel is closed"
-        if _TOO_LARGE.search(details):
-            code = grpc.StatusCode.RESOURCE_EXHAUSTED
-            details = f"a proxy refused the request as too large ({_NGINX})"
-        elif "Data frame with END_STREAM" in details:  # gRPC may lose the page's status.
-            details += f": a proxy answered with an error page, perhaps for size ({_NGINX})"
-        if code == grpc.StatusCode.CANCELLED:  # If it was our own doing, the caller knows.
-            code, details = grpc.StatusCode.UNAVAILABLE, f"the RPC was cut off ({details})"
-        if code in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL):
-            # Our handlers' errors come in frames, so the stream broke. Others' come like this.
-            broke = not self._foreign or details.startswith(_BROKEN)
-            code = grpc.StatusCode.UNAVAILABLE if broke else grpc.StatusCode.UNKNOWN
-        raise errors.for_code(
-            code.value[0], errors.printable(details), not details.startswith(_NEVER_SENT)
-        )
-
-    def cancel(self) -> None:
-        if self._call.cancel() and self._must_drain:
-            WORKERS.start_or_run(self._drain_when_unread)

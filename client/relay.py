@@ -30,7 +30,8 @@ from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
 from ..transport.security import TLS
 from ..transport.workers import WORKERS
-from .channel import DirectChannel, Headers, Rpc
+from .channel import DirectChannel, Rpc
+from .rpcs import Headers
 from .settings import Settings
 
 _FORM = Form()
@@ -106,7 +107,7 @@ class _RelayedRpc:
             return False
         return True
 
-    def recv(self) -> bytes | None:
+    def recv(self, expected: bool = True) -> bytes | None:
         try:
             head = self._link.recv(self.deadline)
             if head.error is None:

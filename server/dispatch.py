@@ -51,6 +51,7 @@ class Dispatch:
     """
 
     reading: "threading.Lock | None" = None  # Held while an item is read from the link.
+    concluded = False  # The last reply has been made.
     _items_ended = False
     _footprint = 0  # What the Python objects of the last value hold of the budget.
 
@@ -102,7 +103,7 @@ class Dispatch:
                 del error  # Its traceback leads back to this frame.
             if self._span is not None or service.metrics is not None:
                 self._observe(started, outcome)
-            started = 0.0
+            self.concluded = True
             if (body := reply.body) is not None and self.received:  # It may hold the inputs.
                 transfer = Transfer(
                     service.budget, self.received, lambda: body.remaining, self.link.abort, True
@@ -113,7 +114,7 @@ class Dispatch:
                 transfer.end()
             if self._turn is not None:
                 self._turn.give()  # Whatever went wrong, the method must not stay shut.
-            if started:
+            if not self.concluded:
                 self._observe(started, outcome)
             service.calls.discard(self)
             if self._footprint:

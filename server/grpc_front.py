@@ -1,6 +1,7 @@
 """Our own gRPC service: set-up, the grpc lane, and plain unary calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import Any
 
 import grpc
@@ -21,6 +22,7 @@ from ..transport.shortage import no_memory
 from ..transport.spelled import spelled_frame
 from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
+from .core_rpcs import CoreRpc
 from .dispatch import Dispatch, failure
 from .service import Service
 
@@ -34,7 +36,6 @@ class GrpcFront:
                 self._connect, pb.ConnectRequest.FromString, pb.ConnectResponse.SerializeToString
             ),
             "Call": grpc.unary_unary_rpc_method_handler(self._call),
-            "Invoke": grpc.unary_stream_rpc_method_handler(self._invoke),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
 
@@ -70,24 +71,34 @@ class GrpcFront:
             context.abort(*call.error)
         return reply.head
 
-    def _invoke(self, request: bytes, context: Any) -> Iterator[bytes]:
-        return self._exchange(iter([request]), context)
+    def invoke(self, request: bytes, rpc: CoreRpc) -> None:
+        with closing(self._answer(iter([request]), rpc)) as messages:
+            for data, last in messages:
+                if not (rpc.send(data, last) or last):
+                    return
 
     def _exchange(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        return (data for data, _ in self._answer(requests, context))
+
+    def _answer(
+        self, requests: Iterator[bytes], context: Any
+    ) -> Generator[tuple[bytes, bool], None, None]:
+        """Each message, and whether it is the last."""
         link = RpcLink(requests, context)
         try:
             head = link.recv(NEVER)
             if head.root != "inputs":
                 raise InvalidArgumentError("the first frame must be a request")
         except Error as error:
-            yield failure(error).head
+            yield failure(error).head, True
             return
         except MemoryError as error:
-            yield failure(no_memory("server", error)).head
+            yield failure(no_memory("server", error)).head, True
             return
         call = Dispatch(self._service, link, head, context.peer())
         for reply in from_rpc(call, context).replies():
-            yield from link.split(reply)
+            for data in link.split(reply):
+                yield data, call.concluded and not (reply.body and reply.body.remaining)
 
 
 def from_rpc(call: Dispatch, context: Any) -> Dispatch:

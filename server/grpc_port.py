@@ -28,6 +28,7 @@ from ..transport.shortage import max_descriptors, no_thread
 from ..transport.steward import STEWARD
 from ..transport.workers import WORKERS, HandOver, run_by, start_thread
 from . import health
+from .core_rpcs import CoreMethod, Handler
 from .service import going_away
 
 # A connection then takes no more RPCs, and closes after its last. That rids us of idle ones.
@@ -62,6 +63,7 @@ class GrpcPort:
             self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
         GRPCIO.objects.add(self._server)
         self._listed = [reflection.SERVICE_NAME]
+        self._core_methods: list[CoreMethod] = []
         self.add(health.SERVICE, self._health.handlers)
 
     def add(self, service: str, handlers: Mapping[str, Any], listed: bool = True) -> None:
@@ -70,6 +72,10 @@ class GrpcPort:
         self._server.add_generic_rpc_handlers([handler])
         self._health.services.add(service)
         self._listed += [service] * listed
+
+    def add_to_core(self, path: str, handler: Handler) -> None:
+        """A method with one request, of a service that has been added."""
+        self._core_methods.append(CoreMethod(self._server, path, self._door.admit, handler))
 
     def bind(self, address: Address, tls: TLS | None) -> Address:
         """Returns the address with the port that it got."""
@@ -91,6 +97,8 @@ class GrpcPort:
             self._server.start()
         except RuntimeError as error:
             raise no_thread(error) from None
+        for method in self._core_methods:
+            method.expect()
 
     def _revive(self) -> None:
         """grpcio's serving thread dies if a message is too much for the memory that is left.
@@ -144,11 +152,8 @@ class _Door(grpc.ServerInterceptor, Executor):
         self._hand_over: HandOver = operator.call
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        if not vars(self._serving):
-            self._serving.mark = mark = set[None]()  # It goes when the thread does.
-            when_gone(mark, _in_process, os.getpid(), self._on_thread_end)
         try:
-            self._check(details)
+            self.admit(details.method, details.invocation_metadata)
             if (handler := continuation(details)) is not None:
                 self._hand_over = WORKERS.reserve()
         except Error as error:
@@ -157,15 +162,18 @@ class _Door(grpc.ServerInterceptor, Executor):
             return grpc.stream_stream_rpc_method_handler(refuse)
         return handler
 
-    def _check(self, details: Any) -> None:
-        if details.method.startswith(_HEALTH):
+    def admit(self, path: str, headers: Any) -> None:
+        if not vars(self._serving):
+            self._serving.mark = mark = set[None]()  # It goes when the thread does.
+            when_gone(mark, _in_process, os.getpid(), self._on_thread_end)
+        if path.startswith(_HEALTH):
             return
         if self._token is not None:
-            header = dict(details.invocation_metadata).get("authorization", "")
+            header = dict(headers).get("authorization", "")
             scheme, _, token = header.partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(), self._token):
                 raise UnauthenticatedError("the token is missing or wrong")
-        if details.method != _CONNECT:
+        if path != _CONNECT:
             self.last_call = time.monotonic()
         elif self.closing:
             raise going_away()

@@ -14,5 +14,7 @@ from .service import Service
 def add_services(
     port: GrpcPort, service: Service, offers: Callable[[], list[pb.LaneOffer]]
 ) -> None:
-    port.add(SERVICE, GrpcFront(service, offers).handlers)
+    front = GrpcFront(service, offers)
+    port.add(SERVICE, front.handlers)
+    port.add_to_core(f"/{SERVICE}/Invoke", front.invoke)
     port.add(inference_wire.SERVICE, InferenceFront(service).handlers, listed=False)

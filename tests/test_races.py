@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import tensorwire as tw
-from tensorwire.client.channel import _DirectRpc
+from tensorwire.client.rpcs import OneRequestRpc
 from tensorwire.transport.memory.inbound import Inbound
 from tensorwire.transport.memory.vault import Shares
 
@@ -65,15 +65,15 @@ def test_a_get_that_is_left_just_before_its_reply_keeps_nothing_mapped(monkeypat
 
 
 def test_an_rpc_that_is_cut_off_after_its_error_keeps_no_inputs(server, monkeypatch, no_gc):
-    recv = _DirectRpc.recv
+    recv = OneRequestRpc.recv
 
-    def recv_then_cut_off(rpc):
-        data = recv(rpc)
-        rpc._call.cancel()
+    def recv_then_cut_off(rpc, **options):
+        data = recv(rpc, **options)
+        rpc.cancel()
         return data
 
     with tw.connect(server.address, lane="grpc") as client:
-        monkeypatch.setattr(_DirectRpc, "recv", recv_then_cut_off)
+        monkeypatch.setattr(OneRequestRpc, "recv", recv_then_cut_off)
         alive = weakref.ref(value := random_bytes(100))
         try:
             client.call("nope", {"value": value})

@@ -3,13 +3,15 @@
 import threading
 from concurrent.futures import Future
 
-from ...transport.deadline import Deadline
+from ...transport.deadline import NEVER, Deadline
 from ...transport.errors import CancelledError, Error, UnavailableError
+from ...transport.limits import QUICK_COPY
 from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
 from ...transport.links.link import Link
-from ...transport.message import Message
+from ...transport.message import Message, Part
 from ...transport.workers import WORKERS
-from ..channel import Channel, Headers, Rpc
+from ..channel import Channel, DirectChannel, Rpc
+from ..rpcs import Headers
 from .lane import Lane
 
 _INVOKE, _EXCHANGE = f"/{SERVICE}/Invoke", f"/{SERVICE}/Exchange"
@@ -20,6 +22,11 @@ class GrpcLane(Lane):
 
     def _open(self, deadline: Deadline) -> Link:
         return RpcLink(self.setup.channel)
+
+    def take_idle(self) -> Link:
+        """A link is nothing until its RPC starts."""
+        self.busy.add(link := self._open(NEVER))
+        return link
 
     def give(self, link: Link, reusable: bool) -> None:
         if reusable and isinstance(link, RpcLink):
@@ -58,6 +65,16 @@ class RpcLink(GrpcLink):
                 self._rpc.send(None, deadline)
         finally:
             pieces.close()
+
+    def try_send(self, message: Message, deadline: Deadline) -> bool:
+        if self.two_way or type(self._channel) is not DirectChannel:
+            return False
+        if len(message.head) + len(message.inline) + message.nbytes > QUICK_COPY:
+            return False
+        if any(type(part) is not Part for part in message.parts):  # It is on a GPU.
+            return False
+        self.send(message, deadline)
+        return True
 
     def _start(
         self, path: str, only: bytes | None, deadline: Deadline, headers: Headers = ()
@@ -99,7 +116,7 @@ class RpcLink(GrpcLink):
         """Read the status after the last response, so that the RPC does not count as cancelled."""
         if self._rpc is not None and not self._finished:
             try:
-                self._finished = self._rpc.recv() is None
+                self._finished = self._rpc.recv(expected=False) is None
             except Error:
                 pass
 

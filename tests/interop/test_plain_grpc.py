@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+import grpc
 import pytest
 import tensorwire as tw
 
@@ -39,6 +40,14 @@ def test_stubs_generated_in_a_clean_process_do_everything(address, tmp_path):
         "watch True keys True",
         "deleted True",
     ]
+
+
+def test_invoke_without_a_request_is_refused(address):
+    with grpc.insecure_channel(address) as channel:
+        invoke = channel.stream_stream("/tensorwire.v1.TensorwireService/Invoke")
+        with pytest.raises(grpc.RpcError, match="has no request") as refusal:
+            next(invoke(iter([])))
+        assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
 @pytest.fixture
