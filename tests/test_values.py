@@ -370,3 +370,21 @@ def test_past_a_limit_of_size_the_call_is_refused(client):
         with pytest.raises(tw.ResourceExhaustedError, match=message):
             echo(client, value)
     assert echo(client, {"k" * 5 * MiB: 0}) == {"k" * 5 * MiB: 0}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axes"),
+    [
+        ((1025, 1024), "float32", (1, 0)),
+        ((701, 750), ">i2", (1, 0)),
+        ((3, 500, 301), "uint8", (1, 2, 0)),
+        ((3, 200, 64, 9), "float64", (0, 2, 3, 1)),
+    ],
+)
+def test_large_permuted_tensors_arrive_by_index(client, shape, dtype, axes):
+    array = np.random.default_rng(0).integers(0, 255, shape).astype(dtype).transpose(axes)
+    for value in (array, array[..., ::-1]):
+        assert np.array_equal(echo(client, value), value)
+        assert np.array_equal(
+            echo(client, value, into=np.zeros_like(value, value.dtype.name)), value
+        )

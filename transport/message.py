@@ -11,6 +11,7 @@ import numpy as np
 from .dtypes import Array
 from .errors import Error, ResourceExhaustedError
 from .limits import MiB
+from .memory.copying import copy_one
 from .view import ALIGNMENT, raw_bytes, split
 
 CHUNK = MiB
@@ -67,7 +68,8 @@ class Part:
             yield raw_bytes(array)
         else:
             for piece in split(array, CHUNK):
-                yield raw_bytes(np.ascontiguousarray(piece, native(array)))
+                copy_one(gathered := np.empty(piece.shape, native(array)), piece)
+                yield raw_bytes(gathered)
 
 
 class Unsent:
