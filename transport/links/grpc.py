@@ -19,7 +19,9 @@ MAX_FRAME = MAX_HEADER + ONE_FRAME + 16
 OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", MAX_FRAME),
     ("grpc.http2.max_frame_size", 4 * MiB),
+    # A fixed window, as large as Linux's for TCP. One that adapts buffers tens of MiB.
     ("grpc.http2.lookahead_bytes", 4 * MiB),
+    ("grpc.http2.bdp_probe", 0),
     ("grpc.keepalive_time_ms", 500 * SILENCE),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_TIMEOUT),
     ("grpc.http2.ping_timeout_ms", 500 * SILENCE),
