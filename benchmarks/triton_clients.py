@@ -46,7 +46,6 @@ class Floor(Contender):
 
     @contextmanager
     def serve(self, workload: workloads.Workload) -> Iterator[str]:
-        import grpc
         from tensorwire.server.grpc_port import GrpcPort
         from tensorwire.transport.address import Address
         from tensorwire.transport.inference_wire import SERVICE
@@ -55,18 +54,12 @@ class Floor(Contender):
 
         [reply] = workload.reply.values()
         output = {"name": "reply", "datatype": "UINT8", "shape": reply.shape}
-        responses = {
-            "ModelReady": ModelReadyResponse(ready=True),
-            "ModelInfer": ModelInferResponse(
-                outputs=[output], raw_output_contents=[reply.tobytes()]
-            ),
-        }
-
-        def constant(data: bytes) -> Any:
-            return grpc.unary_unary_rpc_method_handler(lambda *_: data)
-
+        ready = ModelReadyResponse(ready=True).SerializeToString()
+        response = ModelInferResponse(outputs=[output], raw_output_contents=[reply.tobytes()])
+        data = response.SerializeToString()
         port = GrpcPort(None, default_max_memory())
-        port.add(SERVICE, {call: constant(r.SerializeToString()) for call, r in responses.items()})
+        port.add_to_core(f"/{SERVICE}/ModelReady", lambda *_: ready)
+        port.add_to_core(f"/{SERVICE}/ModelInfer", lambda *_: data)
         address = port.bind(Address("127.0.0.1", 0), None)
         port.start()
         try:

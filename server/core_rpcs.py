@@ -13,12 +13,13 @@ from typing import Any
 
 import grpc
 
-from ..transport.errors import Error, InvalidArgumentError
+from ..transport.errors import Error, InvalidArgumentError, status
 from ..transport.grpc_core import CORE
 from ..transport.limits import SMALL
 from ..transport.workers import WORKERS
 
-Handler = Callable[[bytes, "CoreRpc"], None]
+# It returns the only response, or else sends all of them itself. An Error becomes the status.
+Handler = Callable[[bytes, "CoreRpc"], bytes | None]
 _Outcome = tuple[object, tuple[()]]
 
 _log = logging.getLogger("tensorwire")
@@ -59,7 +60,7 @@ class CoreMethod:
             self._admit(self._path, event.invocation_metadata)
             rpc.read_request(self._handler)
         except Error as error:
-            rpc.end(error.code, str(error))
+            rpc.end(*status(error))
 
 
 class CoreRpc:
@@ -139,8 +140,11 @@ class CoreRpc:
 
     def _run(self, handler: Handler, request: bytes) -> None:
         try:
-            handler(request, self)
+            if (response := handler(request, self)) is not None:
+                self.send(response, last=True)
             self.end(grpc.StatusCode.OK)
+        except Error as error:
+            self.end(*status(error))
         except Exception:
             self.cancel()
             _log.exception("an RPC failed")

@@ -13,7 +13,7 @@ from ..transport.errors import (
     CancelledError,
     Error,
     InvalidArgumentError,
-    to_wire,
+    status,
 )
 from ..transport.inference_wire import parse
 from ..transport.links.grpc import GrpcLink, check_frame
@@ -106,11 +106,6 @@ def from_rpc(call: Dispatch, context: Any) -> Dispatch:
     call.limit(context.time_remaining())
     call.headers = {key: text for key, text in context.invocation_metadata() if key in HEADERS}
     return call
-
-
-def status(error: Error) -> tuple[grpc.StatusCode, str]:
-    """An error as the end of an RPC. Its text goes in a header, where a byte may take three."""
-    return error.code, to_wire(error).message.encode()[:2000].decode(errors="ignore")
 
 
 class RpcLink(GrpcLink):

@@ -74,7 +74,7 @@ class GrpcPort:
         self._listed += [service] * listed
 
     def add_to_core(self, path: str, handler: Handler) -> None:
-        """A method with one request, of a service that has been added."""
+        """A method with one request, in less time than `add` takes for each RPC."""
         self._core_methods.append(CoreMethod(self._server, path, self._door.admit, handler))
 
     def bind(self, address: Address, tls: TLS | None) -> Address:

@@ -17,4 +17,6 @@ def add_services(
     front = GrpcFront(service, offers)
     port.add(SERVICE, front.handlers)
     port.add_to_core(f"/{SERVICE}/Invoke", front.invoke)
-    port.add(inference_wire.SERVICE, InferenceFront(service).handlers, listed=False)
+    models = InferenceFront(service)
+    port.add(inference_wire.SERVICE, models.handlers, listed=False)
+    port.add_to_core(f"/{inference_wire.SERVICE}/ModelInfer", models.infer)

@@ -8,11 +8,17 @@ from google.protobuf.message import Message as Proto
 
 from ..protos import inference_pb2 as oip
 from ..transport import inference_wire as wire
-from ..transport.errors import Error, NotFoundError, UnavailableError, UnsupportedError
+from ..transport.errors import (
+    Error,
+    NotFoundError,
+    UnavailableError,
+    UnsupportedError,
+    status,
+    summary,
+)
 from ..transport.inference_tensors import datatype
 from ..transport.version import VERSION
 from .declared import Spec
-from .grpc_front import status
 from .inference_call import MODEL_VERSION, NO_REGIONS, InferenceCall, check_version
 from .inference_stream import InferenceStream
 from .method import Method
@@ -36,18 +42,14 @@ class InferenceFront:
                 questions[f"{memory}SharedMemory{verb}"] = _refuse_regions
         self.handlers: dict[str, Any] = {
             **{name: _handler(answer) for name, answer in questions.items()},
-            "ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
 
-    def _infer(self, data: bytes, context: Any) -> bytes:
-        try:
-            call = InferenceCall(self._service, data, context, streamed=False)
-        except Error as error:
-            context.abort(*status(error))
+    def infer(self, data: bytes, context: Any) -> bytes:
+        call = InferenceCall(self._service, data, context, streamed=False)
         (reply,) = call.replies()
         if call.error is not None:
-            context.abort(*status(call.error))
+            raise summary(call.error)
         return reply.head
 
     def _stream(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:

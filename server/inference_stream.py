@@ -10,10 +10,9 @@ import grpc
 
 from ..transport import inference_wire as wire
 from ..transport.deadline import NEVER
-from ..transport.errors import Error
+from ..transport.errors import Error, status
 from ..transport.outbox import Outbox
 from ..transport.workers import WORKERS
-from .grpc_front import status
 from .inference_call import InferenceCall, stream_error
 from .service import Service
 

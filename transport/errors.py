@@ -107,6 +107,11 @@ def to_wire(error: Error) -> pb.Error:
     )
 
 
+def status(error: Error) -> tuple[StatusCode, str]:
+    """An error as the end of an RPC. Its text goes in a header, where a byte may take three."""
+    return error.code, to_wire(error).message.encode()[:2000].decode(errors="ignore")
+
+
 def from_wire(wire: pb.Error) -> Error:
     error = for_code(wire.code, printable(wire.message), wire.may_have_run)
     if isinstance(error, RemoteError):

@@ -16,6 +16,7 @@ from tensorwire.protos import tensorwire_pb2 as pb
 from tensorwire.server.inference_front import InferenceFront
 from tensorwire.transport import builtin, inference_wire
 from tensorwire.transport.deadline import NEVER
+from tensorwire.transport.errors import status
 from tensorwire.transport.form import Form
 from tensorwire.transport.limits import SMALL
 
@@ -25,7 +26,8 @@ from .mutation import serialized
 from .oracle import check_value
 
 _SERVICE = methods.service()
-_HANDLERS = InferenceFront(_SERVICE).handlers
+_FRONT = InferenceFront(_SERVICE)
+_HANDLERS = _FRONT.handlers
 _QUESTIONS = "ServerMetadata", "RepositoryIndex", "ModelMetadata", "ModelConfig", "ModelReady"
 # An unknown field, which makes a message long enough to be cut by hand.
 _BALLAST = b"".join(inference_wire.field(15, [bytes(SMALL)]))
@@ -49,7 +51,10 @@ class Requests:
                     oip.ModelStreamInferResponse.FromString(reply)
             else:
                 for data in requests:
-                    reply = _HANDLERS["ModelInfer"].unary_unary(data, context)
+                    try:
+                        reply = _FRONT.infer(data, context)
+                    except tw.Error as error:
+                        context.abort(*status(error))
                     _call("echo", {}, UNARY, [reply])  # Our own client must be able to read it.
 
 
@@ -125,7 +130,7 @@ class _Server:
         self._rpc, self._answers = iter(self._answers[:count]), self._answers[count:]
         return self
 
-    def recv(self):
+    def recv(self, expected=True):
         return next(self._rpc, None)
 
     def close(self):
