@@ -8,6 +8,7 @@ import grpc
 
 from ..transport import errors
 from ..transport.deadline import Deadline
+from ..transport.grpc_core import survive_signals
 from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
@@ -75,6 +76,7 @@ class DirectChannel:
                 self._channel = grpc.insecure_channel(target, options)
             else:
                 self._channel = grpc.secure_channel(target, credentials, options)
+        survive_signals(self._channel)
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
         self._opening = threading.Lock()  # No RPC may come to rely on a thread that fails to start.

@@ -39,21 +39,24 @@ class OneRequestRpc:
         headers: Headers,
         foreign: bool,
     ) -> None:
-        opening = (
+        # Apart from the rest, since the core leaks a batch whose wait is interrupted.
+        sending = (
             CORE.SendInitialMetadataOperation(headers, 0),
             CORE.SendMessageOperation(request, 0),
             CORE.SendCloseFromClientOperation(0),
-            CORE.ReceiveInitialMetadataOperation(0),
-            CORE.ReceiveMessageOperation(0),
         )
-        batches = (opening, "message"), ((CORE.ReceiveStatusOnClientOperation(0),), "status")
+        batches = (
+            (sending, "sent"),
+            ((CORE.ReceiveInitialMetadataOperation(0), CORE.ReceiveMessageOperation(0)), "message"),
+            ((CORE.ReceiveStatusOnClientOperation(0),), "status"),
+        )
         deadline = None if timeout is None else time.time() + timeout
         self._call = channel._channel.segregated_call(
             0, path.encode(), None, deadline, headers, None, batches, None, None
         )
         self._foreign = foreign
         # Empty during each step. If one is interrupted, the core may have freed the call.
-        self._due = {"message", "status"}
+        self._due = {"sent", "message", "status"}
         self._status = _CANCELLED, "reading was interrupted"
         self._reading = threading.Lock()
 
@@ -62,10 +65,10 @@ class OneRequestRpc:
 
     def recv(self, expected: bool = True) -> bytes | None:
         with self._reading:
-            if expected and self._due == {"status"}:
-                self._due = set()
+            if (expected or self._foreign) and "status" in self._due and "message" not in self._due:
+                due, self._due = self._due, set()
                 self._call.operate((CORE.ReceiveMessageOperation(0),), "message")
-                self._due = {"message", "status"}
+                self._due = due | {"message"}
             while self._due:
                 if (data := self._take_event()) is not None:
                     return data
@@ -79,7 +82,7 @@ class OneRequestRpc:
         operation, data = event.batch_operations[-1], None
         if event.tag == "status":
             self._status = operation.code(), operation.details()
-        else:
+        elif event.tag == "message":
             data = operation.message()
         self._due = due - {event.tag}
         return data

@@ -13,9 +13,10 @@ from typing import Any
 
 import grpc
 
-from ..transport.errors import Error, InvalidArgumentError, status
+from ..transport.errors import Error, UnsupportedError, status
 from ..transport.grpc_core import CORE
 from ..transport.limits import SMALL
+from ..transport.shortage import no_memory
 from ..transport.workers import WORKERS
 
 # It returns the only response, or else sends all of them itself. An Error becomes the status.
@@ -132,7 +133,7 @@ class CoreRpc:
     def _on_request(self, handler: Handler, event: Any) -> _Outcome:
         try:
             if (request := event.batch_operations[0].message()) is None:
-                raise InvalidArgumentError("the RPC has no request")
+                raise UnsupportedError("the RPC has no request")
             WORKERS.start(partial(self._run, handler, request))
         except Error as error:
             self.end(error.code, f"at the server, {error}")
@@ -145,9 +146,14 @@ class CoreRpc:
             self.end(grpc.StatusCode.OK)
         except Error as error:
             self.end(*status(error))
+        except MemoryError as error:
+            self.end(*status(no_memory("server", error)))
         except Exception:
-            self.cancel()
             _log.exception("an RPC failed")
+            self.end(grpc.StatusCode.UNKNOWN, "the server failed: see its log")
+        finally:
+            if self._active:  # Not even a status could be sent.
+                self.cancel()
 
     def _on_sent(self, event: Any) -> _Outcome:
         self._sending.release()

@@ -110,6 +110,7 @@ class Builder:
                 self._key, self._vault_size
             )
             if tenancy is not None and (start := tenancy.take(size)) is not None:
+                tenancy.prepare(start)
                 array = np.ndarray(shape, dtype.numpy, tenancy.owner, start)
                 return InVault(View(array, dtype), tenancy, start)
         return Resident(View(aligned_empty(shape, dtype.numpy), dtype))

@@ -12,7 +12,7 @@ import pytest
 import tensorwire as tw
 from tensorwire.transport.memory import huge, libc, memfd
 
-from .harness import KiB, MiB, assert_same, echo, eventually, random_bytes
+from .harness import KiB, MiB, assert_same, echo, eventually, random_bytes, served
 
 
 def in_huge_pages(array):
@@ -44,11 +44,15 @@ def available():
         pytest.skip("huge pages are turned off")
 
 
-def test_loans_and_stored_values_get_them(server, key, available):
+def sent_from(client):
+    [segment] = client._endpoint.ready_lane().session.outbound._segments.values()
+    return np.frombuffer(segment.buffer, np.uint8)
+
+
+def test_inputs_and_stored_values_get_them(server, key, available):
     with tw.connect(server.address, lane="shm") as client:
-        array = client.loan(8 * MiB, "uint8").array
-        array[:] = 1
-        assert in_huge_pages(array)
+        echo(client, random_bytes(8 * MiB))
+        assert in_huge_pages(sent_from(client))
         client.put(key, value := random_bytes(9 * MiB))
         assert_same(got := client.get(key), value)
         assert in_huge_pages(got)
@@ -57,26 +61,30 @@ def test_loans_and_stored_values_get_them(server, key, available):
         client.delete(key)
 
 
-def test_making_them_leaves_the_neighbours_alone(server):
-    with tw.connect(server.address, lane="shm") as client:
-        loans = []
-        for fill, size in enumerate([100 * KiB, 3 * MiB, MiB, 2 * MiB, 5 * MiB + 1, 70 * KiB], 1):
-            loans.append(client.loan(size, "uint8"))
-            loans[-1].array[:] = fill
-        for fill, got in enumerate(echo(client, loans), 1):
-            assert (got == fill).all()
+def test_making_them_leaves_the_neighbours_alone():
+    sizes = [100 * KiB, 3 * MiB, MiB, 2 * MiB, 5 * MiB + 1, 70 * KiB, 4 * MiB]
+    values = [np.full(size, fill, np.uint8) for fill, size in enumerate(sizes, 1)]
+    with served("shm", store=["1GiB"]) as (_, client):
+        for value in values:
+            client.call("keep", {"value": value})
+        assert_same(client.call("take_kept"), values)
+        client.put("pieces", iter(enumerate(values)))
+        assert_same(client.get("pieces"), dict(enumerate(values)))
 
 
-def test_the_unused_end_of_one_is_given_back(server, monkeypatch):
-    monkeypatch.setattr("tensorwire.transport.memory.arena.IDLE_PERIOD", 0.1)
+def test_the_unused_end_of_one_is_given_back(monkeypatch):
+    monkeypatch.setattr("tensorwire.transport.memory.arena.IDLE_PERIOD", 0.5)
+    with served("shm") as (_, client):
+        client.call("keep", {"value": (value := random_bytes(2 * MiB + 4096))})
+        eventually(lambda: not libc.is_present(sent_from(client)[3 * MiB :][:4096]))
+        assert_same(client.call("take_kept"), [value])
+
+
+def test_a_loan_takes_memory_only_where_it_is_written(server):
     with tw.connect(server.address, lane="shm") as client:
-        loan = client.loan(2 * MiB + 4096, "uint8")
-        loan.array[:] = 7
-        pool = client._endpoint.ready_lane().session.lent
-        [segment] = pool._segments.values()
-        rest = np.frombuffer(segment.buffer, np.uint8, 4096, 3 * MiB)
-        eventually(lambda: pool.usage()[1] == 0 and not libc.is_present(rest))
-        assert (loan.array == 7).all()
+        array = client.loan(64 * MiB, "uint8").array
+        array[0] = 1
+        assert not libc.is_present(array[32 * MiB :][:4096])
 
 
 def test_a_kernel_that_refuses_them_is_not_asked_each_time(server, monkeypatch):

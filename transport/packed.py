@@ -7,7 +7,6 @@ not copy them either.
 import math
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,12 @@ def pack(
         return inputs | {"image": image}, None
     if (room := _in_vault(_VAULTS, key, size)) is None:
         return None
-    return inputs | {"image": room}, partial(copy, room.view.array)
+
+    def fill() -> None:
+        room.tenancy.prepare(0)
+        copy(room.view.array)
+
+    return inputs | {"image": room}, fill
 
 
 def _in_vault(vaults: Vaults, key: str, size: int) -> InVault | None:
@@ -115,6 +119,8 @@ class Packed(Prepared):
         if self.tenancy is None:
             size = len(self._image)
             room = _in_vault(vaults, key, size) if size >= VAULT_FROM else None
+            if room is not None:
+                room.tenancy.prepare(0)
             image = aligned_empty((size,), UINT8.numpy) if room is None else room.view.array
             copy_all([(image, self._image)], size)
             self._image, self.tenancy = image, None if room is None else room.tenancy

@@ -69,6 +69,9 @@ class _InferenceLink(TranslatingLink, RpcLink):
         headers = [(field.name, text) for field, text in options.trace.ListFields()]
         self._start(path, data, deadline, [*headers, (wire.ERRORS_END_STREAM, "true")])
 
+    def try_send(self, message: Message, deadline: Deadline) -> bool:
+        return False  # Translating it takes time for each tensor and each string.
+
     def recv(self, deadline: Deadline) -> Head:
         if self._describing:
             return self.load(encode(("result", True), describe(self._channel, deadline)))

@@ -47,7 +47,7 @@ def test_invoke_without_a_request_is_refused(address):
         invoke = channel.stream_stream("/tensorwire.v1.TensorwireService/Invoke")
         with pytest.raises(grpc.RpcError, match="has no request") as refusal:
             next(invoke(iter([])))
-        assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ class Arena(Home):
     """New blocks come from one segment. When that is outgrown, it only drains."""
 
     numbers = range(1, FIRST_LENT)
-    is_shared = True
+    fills_at_once = False  # Its blocks are shared, and written whole as soon as they are taken.
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class Arena(Home):
             segment.blocks += 1
             self._sizes[block] = size
             self.outstanding += size
-            if offset + size <= segment.huge_end or expected < HUGE or not self.is_shared:
+            if offset + size <= segment.huge_end or expected < HUGE or not self.fills_at_once:
                 return block, segment.buffer
             start, end = segment.extend_huge(offset, offset + size)
         try:

@@ -12,6 +12,7 @@ from .notices import Notices
 
 class Outbound(Arena):
     kind = "shared_out"
+    fills_at_once = True
 
     def __init__(self, notices: Notices, limit: int) -> None:
         super().__init__(limit)

@@ -15,7 +15,6 @@ from .libc import MAP_NORESERVE
 
 class PrivateArena(Arena):
     kind = "private"
-    is_shared = False
 
     def __init__(self) -> None:
         super().__init__(sys.maxsize)

@@ -39,6 +39,7 @@ class SealedFile:
         self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
         self.planned = 0  # Only so much is sure to be used, and may be made ahead.
+        self.huge_end = 0
         self.reusable = True
         self.purpose = ""
 
@@ -71,11 +72,16 @@ class Tenancy:
         if offset + whole_pages(size) > len(self.owner):
             return None
         self.used += whole_pages(size)
-        if self.used > (touched := self.vault.touched):
-            self.vault.touched = self.used
-            end = min(whole_huge_pages(self.used), self.vault.planned // HUGE * HUGE)
-            HUGE_PAGES.make(self.vault.buffer, whole_huge_pages(touched), end)
+        self.vault.touched = max(self.vault.touched, self.used)
         return offset
+
+    def prepare(self, start: int) -> None:
+        """Make the pages that were taken from `start` on, just before they are written."""
+        vault = self.vault
+        start = max(whole_huge_pages(start), vault.huge_end)
+        end = min(whole_huge_pages(self.used), vault.planned // HUGE * HUGE)
+        vault.huge_end = max(vault.huge_end, end)
+        HUGE_PAGES.make(vault.buffer, start, end)
 
 
 class Vaults(Home):
