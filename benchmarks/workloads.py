@@ -55,6 +55,13 @@ class Payload:
         """The value, from one buffer with its tensors end to end."""
         return convert(np.frombuffer(buffer, np.uint8), self.framework)
 
+    def for_pickle(self, value: Any, framework: str = "numpy") -> Any:
+        """The pickling of torch and JAX is many times slower than NumPy's."""
+        return convert(value, framework) if self.framework in ("torch", "jax") else value
+
+    def from_pickle(self, value: Any) -> Any:
+        return self.for_pickle(value, self.framework)
+
     def _random(self, nbytes: int) -> np.ndarray:
         return np.random.SFC64(self.seed).random_raw(nbytes // 8 + 1).view(np.uint8)[:nbytes]
 

@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from ..values import convert
 from ..workloads import Handler, Payload, Workload
 from . import Call
 from .grpcio import serving, stub
@@ -30,10 +29,8 @@ def connect(address: str, workload: Workload) -> Iterator[Call]:
 
 
 def _dump(value: Any, payload: Payload) -> BytesValue:
-    plain = convert(value, "numpy") if payload.framework in ("torch", "jax") else value
-    return BytesValue(value=pickle.dumps(plain, 5))
+    return BytesValue(value=pickle.dumps(payload.for_pickle(value), 5))
 
 
 def _load(message: BytesValue, payload: Payload) -> Any:
-    value = pickle.loads(message.value)
-    return convert(value, payload.framework) if payload.framework in ("torch", "jax") else value
+    return payload.from_pickle(pickle.loads(message.value))

@@ -7,7 +7,6 @@ from typing import Any
 
 import zmq
 
-from ..values import convert
 from ..workloads import Payload, Workload
 from . import Call, pyzmq
 
@@ -28,13 +27,10 @@ def _send(payload: Payload, socket: zmq.Socket, value: Any) -> None:
     def in_band(buffer: pickle.PickleBuffer) -> bool | None:
         return len(buffer.raw()) < _OWN_FRAME or frames.append(buffer)
 
-    if payload.framework in ("torch", "jax"):  # Their own pickling is many times slower.
-        value = convert(value, "numpy")
-    data = pickle.dumps(value, 5, buffer_callback=in_band)
+    data = pickle.dumps(payload.for_pickle(value), 5, buffer_callback=in_band)
     socket.send_multipart([data, *frames], copy=False)
 
 
 def _receive(socket: zmq.Socket, payload: Payload) -> Any:
     data, *frames = socket.recv_multipart(copy=False)
-    value = pickle.loads(data, buffers=frames)
-    return convert(value, payload.framework) if payload.framework in ("torch", "jax") else value
+    return payload.from_pickle(pickle.loads(data, buffers=frames))
