@@ -107,8 +107,8 @@ class CoreRpc:
 
     def end(self, code: grpc.StatusCode, details: str = "") -> None:
         if self._active:
-            status = CORE.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0)
-            self._send([status], last=True)
+            ending = CORE.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0)
+            self._send([ending], last=True)
 
     def _send(self, operations: list[Any], last: bool) -> bool:
         started = False

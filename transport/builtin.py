@@ -36,7 +36,7 @@ class Change(NamedTuple):
 def expect(kind: type[T], result: object) -> T:
     """The result of one of these methods, which a faulty server may have got wrong."""
     if not isinstance(result, kind):
-        fault = f"the server sent a {type(result).__name__} where a {kind.__name__} belongs"
+        fault = f"the server sent {type(result).__name__} where {kind.__name__} belongs"
         raise of_call(InvalidArgumentError(fault, may_have_run=True))
     return result
 

@@ -123,5 +123,5 @@ def test_a_server_that_gets_built_in_results_wrong_causes_clear_errors(result):
         if type(result) is not dict:
             calls += client.describe, client.stats, client.keys, lambda: client.inspect("k")
         for call in calls:
-            with pytest.raises(tw.InvalidArgumentError, match=r"the server sent a \w+ where"):
+            with pytest.raises(tw.InvalidArgumentError, match=r"the server sent \w+ where"):
                 call()
