@@ -11,7 +11,7 @@ from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
 from .block import ABANDONED, FIRST_LENT, OFFSET_MASK, PAGE, SEGMENT_SHIFT, Home
-from .huge import HUGE_PAGES, whole_huge_pages
+from .huge import HUGE_PAGES, HugeExtent, whole_huge_pages
 from .libc import HUGE
 from .ranges import Ranges
 
@@ -28,17 +28,16 @@ class Segment:
         self.blocks = 0
         self.peak = 0  # The end of the highest block handed out in this period,
         self.touched = 0  # and of the highest free page that may be resident.
-        self.huge_end = 0  # Huge pages have been asked for up to here.
+        self.huge = HugeExtent(len(buffer))
         self.untidy = False  # Some of its free pages may be resident.
         self.abandoned = False
 
     def extend_huge(self, start: int, end: int) -> tuple[int, int]:
-        """The range of the new huge pages that begin in this block."""
-        start = max(self.huge_end, whole_huge_pages(start))
-        self.huge_end = min(whole_huge_pages(end), len(self.buffer) // HUGE * HUGE)
-        if start < self.huge_end:
-            self.touched, self.untidy = max(self.touched, self.huge_end), True
-        return start, self.huge_end
+        """New huge pages may reach past their block, and are then idle pages to be trimmed."""
+        start, end = self.huge.extend(start, end)
+        if start < end:
+            self.touched, self.untidy = max(self.touched, end), True
+        return start, end
 
 
 class Arena(Home):
@@ -96,7 +95,7 @@ class Arena(Home):
             segment.blocks += 1
             self._sizes[block] = size
             self.outstanding += size
-            if offset + size <= segment.huge_end or expected < HUGE or not self.fills_at_once:
+            if offset + size <= segment.huge.end or expected < HUGE or not self.fills_at_once:
                 return block, segment.buffer
             start, end = segment.extend_huge(offset, offset + size)
         try:
@@ -186,8 +185,8 @@ class Arena(Home):
         elif not segment.untidy:
             return
         segment.untidy = floor > 0
-        floor = max(floor, min(whole_huge_pages(floor), segment.huge_end))  # Or it would split one.
-        segment.huge_end = min(segment.huge_end, floor)
+        floor = max(floor, min(whole_huge_pages(floor), segment.huge.end))  # Or it would split one.
+        segment.huge.end = min(segment.huge.end, floor)
         if ranges := segment.free.cut(floor, segment.touched):
             WORKERS.start_or_run(lambda: self._discard_all(segment, ranges))
         segment.touched = min(segment.touched, floor)

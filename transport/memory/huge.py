@@ -24,6 +24,20 @@ def whole_huge_pages(size: int) -> int:
     return size + -size % HUGE
 
 
+class HugeExtent:
+    """How far huge pages have been asked for, in the first `size` bytes of one mapping."""
+
+    def __init__(self, size: int) -> None:
+        self.end = 0
+        self._limit = size - size % HUGE
+
+    def extend(self, start: int, end: int) -> tuple[int, int]:
+        """The range of the new ones that begin between two offsets."""
+        start = max(self.end, whole_huge_pages(start))
+        self.end = max(self.end, min(whole_huge_pages(end), self._limit))
+        return start, self.end
+
+
 @functools.cache
 def _allowed() -> bool:
     """Asking would override an administrator who has turned them off."""

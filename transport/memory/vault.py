@@ -18,8 +18,7 @@ from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS
 from . import libc, memfd
 from .block import ABANDONED, BORROWED, FIRST_LENT, SEGMENT_SHIFT, Block, Home, whole_pages
-from .huge import HUGE_PAGES, whole_huge_pages
-from .libc import HUGE
+from .huge import HUGE_PAGES, HugeExtent
 from .notices import Notices
 
 VAULT_FROM = MiB  # A vault takes a descriptor, so smaller values stay on the heap.
@@ -38,8 +37,7 @@ class SealedFile:
         self._all.add(self)
         self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
-        self.planned = 0  # Only so much is sure to be used, and may be made ahead.
-        self.huge_end = 0
+        self.huge = HugeExtent(0)
         self.reusable = True
         self.purpose = ""
 
@@ -54,7 +52,7 @@ class Vault(SealedFile):
     def __init__(self, size: int) -> None:
         planned, size = size, size + whole_pages(size // 8)
         super().__init__(memfd.create(size))
-        self.planned = planned
+        self.huge = HugeExtent(planned)  # Only so much is sure to be used.
         self.buffer = libc.map_file(self.fd, size, mmap.MAP_SHARED)
         memfd.seal(self.fd, against_writers=True)
 
@@ -77,11 +75,7 @@ class Tenancy:
 
     def prepare(self, start: int) -> None:
         """Make the pages that were taken from `start` on, just before they are written."""
-        vault = self.vault
-        start = max(whole_huge_pages(start), vault.huge_end)
-        end = min(whole_huge_pages(self.used), vault.planned // HUGE * HUGE)
-        vault.huge_end = max(vault.huge_end, end)
-        HUGE_PAGES.make(vault.buffer, start, end)
+        HUGE_PAGES.make(self.vault.buffer, *self.vault.huge.extend(start, self.used))
 
 
 class Vaults(Home):
