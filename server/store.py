@@ -170,9 +170,7 @@ class Store:
             alias = view.but(view.array.view(), view.dtype)
             return placement.present(alias, leaves[path], must_copy=type(tensor) is not InGpu)
 
-        result = map_tensors(value, present, "value")
-        placement.finish()
-        return result
+        return placement.finish(map_tensors(value, present, "value"))
 
     def inspect(self, key: str, version: int | None = None) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""

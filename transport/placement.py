@@ -111,8 +111,10 @@ class Placement:
             assign(target, view)
         return tensor
 
-    def finish(self) -> None:
+    def finish(self, value: Any) -> Any:
+        """Do the writes that are left, and return what the receiver gets for `value`."""
         if self._form.into is not None:
             self._begin_writing()
             copy_all(self._copies, sum(source.nbytes for _, source in self._copies))
             self._form.into.partly_written = False
+        return value

@@ -79,9 +79,7 @@ class Link:
         placement = Placement(plan.leaves, plan.root, form)
         self._claim(head, parts, placement, budget, deadline)
         live.label_all(parts, plan, form.where, placement.filled)
-        value = plan.build(parts, placement.present, placement.placed)
-        placement.finish()
-        return value
+        return placement.finish(plan.build(parts, placement.present, placement.placed))
 
     def _claim(
         self,
