@@ -24,7 +24,7 @@ from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links import handshake
 from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
 from ..transport.security import TLS
-from ..transport.shortage import max_descriptors, no_thread
+from ..transport.shortage import check_room, max_descriptors, no_thread
 from ..transport.steward import STEWARD
 from ..transport.workers import WORKERS, HandOver, run_by, start_thread
 from . import health
@@ -59,7 +59,9 @@ class GrpcPort:
         options = list(settings.items())
         self._door = door = _Door(authorization, self._revive)
         self._health = health.Health()
+        self._has_started = self._has_thread = False
         with GRPCIO.starting():
+            check_room(0, 1)  # Even `abandon` needs a thread, to free what is made here.
             self._server = grpc.server(door, [], [door], options)  # type: ignore[arg-type]
         GRPCIO.objects.add(self._server)
         self._listed = [reflection.SERVICE_NAME]
@@ -93,12 +95,34 @@ class GrpcPort:
 
     def start(self) -> None:
         reflection.enable_server_reflection(self._listed, self._server)
+        check_room(0, 1)  # grpcio cannot try again once its thread has failed to start.
+        self._door.opened = True
+        self._start_serving()
+        for method in self._core_methods:
+            method.expect()
+
+    def _start_serving(self) -> None:
+        self._has_started = True
         try:
             self._server.start()
         except RuntimeError as error:
             raise no_thread(error) from None
-        for method in self._core_methods:
-            method.expect()
+        self._has_thread = True
+
+    def abandon(self) -> None:
+        """Give everything back after a failure before or in `start`.
+
+        grpcio closes a server's ports only when it stops, and stops only one that has started.
+        """
+        self._door.opened = False
+        if not self._has_started:
+            with contextlib.suppress(ResourceExhaustedError):
+                self._start_serving()
+        # A stop with no grace waits for the serving thread. Without that thread the stop can
+        # only be begun, which is enough to close the ports.
+        with contextlib.suppress(RuntimeError):
+            self._server.stop(None if self._has_thread else 0)
+        GRPCIO.objects.discard(self._server)
 
     def _revive(self) -> None:
         """grpcio's serving thread dies if a message is too much for the memory that is left.
@@ -142,7 +166,7 @@ class _Door(grpc.ServerInterceptor, Executor):
     the second would end that thread, and the port would never answer again.
     """
 
-    closing = False
+    opened = closing = False
     last_call = -_QUIET_SECONDS
 
     def __init__(self, authorization: str | None, on_thread_end: Callable[[], object]) -> None:
@@ -163,6 +187,8 @@ class _Door(grpc.ServerInterceptor, Executor):
         return handler
 
     def admit(self, path: str, headers: Any) -> None:
+        if not self.opened:
+            raise going_away()
         if not vars(self._serving):
             self._serving.mark = mark = set[None]()  # It goes when the thread does.
             when_gone(mark, _in_process, os.getpid(), self._on_thread_end)

@@ -1,9 +1,12 @@
 """Prometheus metrics. Every label's values come from the server, never from a peer."""
 
+import contextlib
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Histogram, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -11,6 +14,7 @@ from ..protos import tensorwire_pb2 as pb
 from ..transport import forks, usage
 from ..transport.address import Address
 from ..transport.errors import Error, UnavailableError
+from ..transport.workers import start_thread
 from .method import Method
 
 _BUCKETS = [scale * 10.0**power for power in range(-4, 2) for scale in (1, 2.5, 5)]
@@ -33,11 +37,15 @@ class Metrics(Collector):
             buckets=_BUCKETS,
         )
         registry.register(self)
-        try:
-            self._http, _ = start_http_server(address.port, address.numeric(), registry)
-        except OSError as error:
-            raise UnavailableError(f"cannot serve metrics on {address}: {error}") from None
-        forks.in_child(self._http.socket, socket.socket.close)
+        with contextlib.ExitStack() as undo:
+            try:
+                self._http = undo.enter_context(_HttpServer(address.numeric(), address.port))
+            except OSError as error:
+                raise UnavailableError(f"cannot serve metrics on {address}: {error}") from None
+            self._http.set_app(make_wsgi_app(registry))
+            forks.in_child(self._http.socket, socket.socket.close)
+            self._thread = start_thread("tensorwire-metrics", self._http.serve_forever)
+            undo.pop_all()
         self.address = Address(address.host, self._http.server_port)
 
     def count(
@@ -84,4 +92,20 @@ class Metrics(Collector):
 
     def close(self) -> None:
         self._http.shutdown()
+        self._thread.join()
         self._http.server_close()
+
+
+class _HttpServer(ThreadingMixIn, WSGIServer):
+    """prometheus_client's own would leave its port open if its thread could not start."""
+
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _QuietHandler)
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        """The base class would write a line to stderr for every scrape."""

@@ -1,5 +1,6 @@
 """The server that users hold."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -121,7 +122,10 @@ class Server:
         return function
 
     def start(self) -> Self:
-        """Listen, and serve from background threads."""
+        """Listen, and serve from background threads.
+
+        If this fails, nothing is left open, and the server can be configured and started again.
+        """
         with self._lock:
             if self._stopped.is_set():
                 raise InvalidArgumentError("a server that has stopped cannot start again")
@@ -135,29 +139,28 @@ class Server:
         from .grpc_services import add_services
         from .metrics import Metrics
 
-        service, seat = self._service, self._seat
-        fronts: list[SocketFront] = []
-        port = GrpcPort(self._settings.authorization, service.budget.limit, shared=seat is not None)
-        workers = [] if seat is None else [seat.offer()]
-        add_services(port, service, lambda: [front.offer for front in fronts] + workers)
-        address = port.bind(self._address, self._settings.tls)
-        try:
+        service, settings, seat = self._service, self._settings, self._seat
+        shm = ShmFront(service, settings.socket_dir)
+        tcp = TcpFront(service, settings.data_address, settings.tls_context)
+        offers = [shm.offer, tcp.offer] + ([] if seat is None else [seat.offer()])
+        # If any step fails, those before it are undone, and the server is as it was before.
+        with contextlib.ExitStack() as undo:
+            port = GrpcPort(settings.authorization, service.budget.limit, shared=seat is not None)
+            undo.callback(port.abandon)
+            add_services(port, service, lambda: offers)
+            address = port.bind(self._address, settings.tls)
             if seat is not None:
-                port.bind(seat.own_address(address), self._settings.tls)
-            fronts.append(ShmFront(service, self._settings.socket_dir))
-            fronts.append(
-                TcpFront(service, self._settings.data_address, self._settings.tls_context)
-            )
-            if self._settings.metrics_address is not None:
-                service.metrics = Metrics(self._settings.metrics_address, service.own_methods)
-        except BaseException:
-            for front in fronts:
-                front.drain()
-            port.start()  # Only a server that has started gives its port back.
-            port.stop()
-            raise
-        port.start()
-        self._grpc, self._fronts, self._address = port, fronts, address
+                port.bind(seat.own_address(address), settings.tls)
+            for front in (shm, tcp):
+                undo.callback(front.drain)
+                front.open()
+            if settings.metrics_address is not None:
+                undo.callback(setattr, service, "metrics", None)
+                service.metrics = Metrics(settings.metrics_address, service.own_methods)
+                undo.callback(service.metrics.close)
+            port.start()
+            undo.pop_all()
+        self._grpc, self._fronts, self._address = port, [shm, tcp], address
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the server has stopped. False if `timeout` came first."""
@@ -172,7 +175,8 @@ class Server:
         except KeyboardInterrupt:
             pass
         finally:
-            self.stop(grace)
+            if self._grpc is not None:  # A server that failed to start may be started again.
+                self.stop(grace)
 
     def stop(self, grace: float = 5.0) -> None:
         """Refuse new calls, give those in flight `grace` seconds, and cancel the rest."""

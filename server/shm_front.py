@@ -30,7 +30,11 @@ class ShmFront(SocketFront):
     def __init__(self, service: Service, folder: Path | None) -> None:
         super().__init__(service)
         self._sessions = service.sessions
+        self._folder = folder
         self._file: Path | None = None
+
+    def open(self) -> None:
+        """Start to listen. If this fails, `drain` closes whatever it had opened."""
         name = f"tensorwire-{token_hex(8)}"
         try:
             if sys.platform != "linux":
@@ -41,8 +45,8 @@ class ShmFront(SocketFront):
             self.offer.refusal = f"the server cannot share memory: {error}"
             return
         self.offer.socket_name = name
-        if folder is not None:
-            self._bind_file(folder.absolute() / name)
+        if self._folder is not None:
+            self._bind_file(self._folder.absolute() / name)
 
     def _bind(self, path: str) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -56,12 +60,11 @@ class ShmFront(SocketFront):
             file.parent.mkdir(parents=True, exist_ok=True)
             _remove_dead_sockets(file.parent)
             # Under its own name only once it listens, or another server could take it for dead.
-            draft = file.with_name(f".{file.name[1:]}")
+            self._file = draft = file.with_name(f".{file.name[1:]}")
             self._bind(str(draft))
             draft.chmod(0o666)  # The handshake decides who may call, and the folder who may try.
             self._file = draft.rename(file)
-        except OSError as error:
-            self.drain()
+        except (OSError, ValueError) as error:  # The second is for a path with a NUL in it.
             raise InvalidArgumentError(f"cannot use socket_dir {file.parent}: {error}") from None
         self.offer.socket_dir = str(file.parent)
 
@@ -90,7 +93,8 @@ class ShmFront(SocketFront):
     def drain(self) -> None:
         super().drain()
         if self._file is not None:
-            self._file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError, ValueError):  # It may never have been made.
+                self._file.unlink()
 
     def stop(self) -> None:
         super().stop()

@@ -21,8 +21,11 @@ class TcpFront(SocketFront):
         self, service: Service, address: Address | None, tls: ssl.SSLContext | None
     ) -> None:
         super().__init__(service)
-        self._tls = tls
-        if address is None:
+        self._address, self._tls = address, tls
+
+    def open(self) -> None:
+        """Start to listen. If this fails, `drain` closes whatever it had opened."""
+        if (address := self._address) is None:
             self.offer.refusal = "the server has no data port"
             return
         host = address.numeric()
@@ -35,7 +38,7 @@ class TcpFront(SocketFront):
         except (OSError, OverflowError) as error:
             raise UnavailableError(f"cannot open the data port {address}: {error}") from None
         self.listen(sock)
-        self.offer.port, self.offer.tls = sock.getsockname()[1], tls is not None
+        self.offer.port, self.offer.tls = sock.getsockname()[1], self._tls is not None
 
     def _prepare(self, sock: socket.socket) -> Any:
         tune(sock)
