@@ -4,11 +4,11 @@ from pathlib import Path
 
 from ..client.probe_report import Report
 from .exits import Failure
+from .output_file import OutputFile
 from .terminal import size
-from .writing import WholeFile
 
 
-class Plot(WholeFile):
+class Plot(OutputFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path, (".png", ".svg", ".pdf"))
         try:

@@ -15,7 +15,7 @@ _NAME = 1024
 _BITS = 2048  # Python refuses to print integers that are much longer.
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
     """The parts of a value, under dotted names. A list of one plain type is one part."""
     parts: Any = ()
     if isinstance(value, Mapping):
@@ -25,19 +25,19 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         if len(kinds) > 1 or not kinds <= {bool, int, float, str, bytes}:
             parts = enumerate(value)
     for key, part in parts:
-        if len(name) > _NAME:  # It would be repeated for every part under it.
+        if name and len(name) > _NAME:  # It would be repeated for every part under it.
             raise Failure(f"the name {name[:40]!r}... is over the limit of {_NAME:,} characters")
-        yield from leaves(part, f"{name}.{key}" if name else str(key) or '""')
+        yield from leaves(part, str(key) if name is None else f"{name}.{key}")
     if not parts:
-        yield name or "result", value
+        yield "result" if name is None else name, value
 
 
 def shape_text(shape: Sequence[int]) -> str:
     return str(list(shape))
 
 
-def show(value: Any, name: str = "") -> None:
-    table((key, *_summary(leaf)) for key, leaf in leaves(value, name))
+def show(value: Any, name: str | None = None) -> None:
+    table((key or '""', *_summary(leaf)) for key, leaf in leaves(value, name))
 
 
 def _summary(leaf: Any) -> tuple[str, str]:

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -17,9 +16,9 @@ from numpy.lib import format as npy
 from ..transport.dtypes import Array
 from ..transport.errors import InvalidArgumentError
 from ..transport.view import count_elements
-from . import safetensors_format
+from . import checkpoints, safetensors_format
 from .exits import Failure
-from .terminal import complain
+from .terminal import complain, counted
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".index.json")
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin")
@@ -39,6 +38,7 @@ class Source:
     tensors: Iterable[tuple[str, Array]]  # Mapped, or else read one at a time. Iterate once.
     nbytes: int
     named: bool = True  # A .npy file names nothing: its one tensor has the name of the file.
+    shards: Sequence[Path] = ()  # The files that an index led to.
 
     @classmethod
     def of(cls, tensors: dict[str, Array], named: bool = True) -> "Source":
@@ -48,8 +48,16 @@ class Source:
 def read(path: Path) -> Source:
     """A file, a sharded checkpoint's index, or the folder of a checkpoint."""
     with _blaming(path):
-        if path.is_dir():
-            return read(_checkpoint_in(path))
+        if not path.is_dir():
+            return _read_file(path)
+        source = _read_file(file := checkpoints.weights_in(path))
+        if others := checkpoints.left_out(path, {file, *source.shards}):
+            complain(f"note: {file.name} is read, and not {', '.join(others)}")
+        return source
+
+
+def _read_file(path: Path) -> Source:
+    with _blaming(path):
         with path.open("rb") as file:
             if not file.seekable():
                 raise ValueError("it is a pipe: save it to a file first")
@@ -59,7 +67,7 @@ def read(path: Path) -> Source:
         if start.startswith(b"PK") and start[2:4] in (b"\3\4", b"\5\6"):
             return _read_npz(path)
         if start[4:9] == b"\0\0\0\0{":
-            if re.search(r"-\d{5}-of-(?!00001)\d{5}\.", path.name):
+            if checkpoints.is_shard(path):
                 complain(f"note: {path.name} is one shard: name its folder to read them all")
             return Source.of(_read_safetensors(path))
         if start and path.suffix.lower() == ".json":
@@ -78,17 +86,6 @@ def _blaming(subject: object) -> Iterator[None]:
         raise Failure(f"cannot read {subject}: it is truncated or damaged ({error})") from None
     except (OSError, ValueError, RuntimeError) as error:
         raise Failure(f"cannot read {subject}: {getattr(error, 'strerror', '') or error}") from None
-
-
-def _checkpoint_in(folder: Path) -> Path:
-    files = [file for file in folder.iterdir() if not file.name.startswith(".")]
-    for suffix in (".safetensors.index.json", ".safetensors"):
-        found = [file for file in files if file.name.lower().endswith(suffix)]
-        if len(found) > 1:
-            raise ValueError(f"it has {len(found)} {suffix} files and no one index: name a file")
-        if found:
-            return found[0]
-    raise ValueError("it is a folder with no .safetensors file")
 
 
 def _check_npy(file: IO[bytes], size: int) -> int:
@@ -132,6 +129,11 @@ def _read_npy(path: Path) -> Source:
     return Source.of({path.stem: _checked(np.asarray(np.load(path, mmap_mode="r")))}, named=False)
 
 
+def is_added_by_macos(member: str) -> bool:
+    """Zipping files on a Mac adds one of these for each, with the file's attributes."""
+    return member.startswith("__MACOSX/") and member.rpartition("/")[2].startswith("._")
+
+
 def _read_npz(path: Path) -> Source:
     members: dict[str, zipfile.ZipInfo] = {}
     nbytes = 0
@@ -139,7 +141,7 @@ def _read_npz(path: Path) -> Source:
         if any(name.endswith("data.pkl") for name in archive.namelist()):
             raise ValueError(f"it is a pickle from torch.save, which {_PICKLED}")
         for member in archive.infolist():
-            if member.filename.endswith("/") or member.filename.startswith("__MACOSX/"):
+            if member.filename.endswith("/") or is_added_by_macos(member.filename):
                 continue
             # zipfile unpacks the other kinds without a bound on memory.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -169,25 +171,33 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
 
 
 def _read_shards(index: Path) -> Source:
+    """Like transformers, this takes every tensor of every shard, and of two the later one."""
     try:
-        shard_of = json.loads(index.read_bytes())["weight_map"]
-        files = {name: Path(name) for name in shard_of.values()}
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        files = {name: checkpoints.inside(index.parent, name) for name in weight_map.values()}
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
     except (KeyError, TypeError, AttributeError):
         raise ValueError('it has no "weight_map" from tensors to files') from None
-    shards = {}
-    for file in dict.fromkeys(files.values()):  # Once each, however it is spelled.
-        if file.is_absolute() or ".." in file.parts:
-            raise ValueError(f"its shard '{file}' is outside its folder")
-        if file.name.lower().endswith(PICKLE_SUFFIXES):
-            raise ValueError(f"its shard '{file}' is a pickle, which {_PICKLED}")
-        with _blaming(index.parent / file):
-            (index.parent / file).stat()  # For a plain message if it is missing.
-            shards[file] = _read_safetensors(index.parent / file)
-        if unlisted := [name for name in shards[file] if name not in shard_of]:
-            raise ValueError(f"it does not list {unlisted[0]!r}, which is in {file}")
-    for name, shard in shard_of.items():
-        if name not in shards[files[shard]]:
-            raise ValueError(f"it lists {name!r} in {shard}, which has no such tensor")
-    return Source.of({name: shards[files[shard]][name] for name, shard in shard_of.items()})
+    # Each is read once, however its name is spelled.
+    shards = list(dict.fromkeys(files[name] for name in sorted(files)))
+    tensors: dict[str, Array] = {}
+    found_in: dict[str, Path] = {}
+    for shard in shards:
+        if shard.name.lower().endswith(PICKLE_SUFFIXES):
+            raise ValueError(f"its shard '{shard.name}' is a pickle, which {_PICKLED}")
+        with _blaming(shard):
+            shard.stat()  # For a plain message if it is missing.
+            part = _read_safetensors(shard)
+        tensors |= part
+        found_in |= dict.fromkeys(part, shard)
+    for name, file in weight_map.items():
+        if name not in tensors:
+            raise ValueError(f"it lists {name!r} in {file}, which has no such tensor")
+    if strays := [name for name in tensors if files.get(weight_map.get(name)) != found_in[name]]:
+        complain(
+            f"note: {index.name} does not list {counted(len(strays), 'tensor')} in the shard that "
+            f"is read, such as {strays[0]!r} in {found_in[strays[0]].name}"
+        )
+    in_order = {name: tensors[name] for name in (*weight_map, *strays)}
+    return replace(Source.of(in_order), shards=shards)

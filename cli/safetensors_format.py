@@ -32,6 +32,7 @@ _CODES = {
 }
 _NAMES = {code: name for name, code in _CODES.items()}
 METADATA = "__metadata__"
+MAX_HEADER = 100_000_000  # The safetensors package reads no file with a longer one.
 
 
 def holds(array: Array) -> bool:

@@ -30,7 +30,7 @@ def put(
     address: Address,
     key: Key,
     file: Annotated[
-        Path, argument("FILE", "A .npy, .npz or .safetensors file, or the index of shards.")
+        Path, argument("FILE", "A .npy, .npz or .safetensors file, or a checkpoint's folder.")
     ],
     timeout: Timeout = None,
 ) -> None:

@@ -1,11 +1,7 @@
-"""Output files, which appear whole or not at all."""
+"""A value as a .npy, .npz or .safetensors file."""
 
-import contextlib
-import os
-import secrets
-import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
@@ -15,51 +11,18 @@ from numpy.lib import format as npy
 from ..transport.dtypes import BY_NAME, Array
 from ..transport.limits import MiB
 from . import safetensors_format
-from .exits import Exit, Failure
+from .output_file import OutputFile
 from .preview import leaves
-from .terminal import Advance, counted, progress, say, size
+from .reading import is_added_by_macos
+from .terminal import Advance, complain, counted, progress, say, size
 
 _CHUNK = 16 * MiB
 _MAX_PADDING = 100
 
 
-class WholeFile:
-    """Making one checks that it can be written, so that no work is done in vain."""
-
-    def __init__(self, path: Path, suffixes: Sequence[str]) -> None:
-        self.path, self.suffix = path, path.suffix.lower()
-        self._target = target = Path(os.path.realpath(path))
-        if self.suffix not in suffixes:
-            raise self.refusal(f"its name must end in one of {', '.join(suffixes)}")
-        if not target.parent.is_dir():
-            raise self.refusal(f"there is no folder {target.parent}")
-        if target.exists() and not target.is_file():
-            raise self.refusal("it is a folder or a device")
-        if not all(os.access(p, os.W_OK) for p in (target.parent, target) if p.exists()):
-            raise self.refusal("it or its folder is read-only")
-
-    def refusal(self, cause: object, code: Exit = Exit.BAD_INPUT) -> Failure:
-        return Failure(f"cannot write {self.path}: {cause}", code)
-
-    @contextlib.contextmanager
-    def draft(self) -> Iterator[IO[bytes]]:
-        """It takes the file's name if the block ends well."""
-        draft = self._target.with_name(f".tensorwire-{secrets.token_hex(8)}.part")
-        try:
-            with draft.open("xb") as file:
-                if self._target.exists():
-                    shutil.copymode(self._target, draft)
-                yield file
-            draft.replace(self._target)
-        except OSError as error:
-            raise self.refusal(error.strerror or error, Exit.FAILED) from None
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-class TensorFile(WholeFile):
+class TensorFile(OutputFile):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, (".npy", ".npz", ".safetensors"))
+        super().__init__(path, (".safetensors", ".npz", ".npy"))
 
     def save(self, value: Any) -> None:
         tensors: dict[str, Array] = {}
@@ -67,7 +30,8 @@ class TensorFile(WholeFile):
             if name in tensors:
                 raise self.refusal(f"two parts of the value are both named {name!r}")
             tensors[name] = self._array(name, leaf)
-            self._check(name, tensors[name])
+            self._check_dtype(name, tensors[name])
+        self._check_names(tensors)
         if self.suffix == ".npy" and len(tensors) != 1:
             raise self.refusal(
                 f"it can hold one tensor, and there are {len(tensors)}: use .npz or --select"
@@ -76,6 +40,8 @@ class TensorFile(WholeFile):
         with self.draft() as file, progress("writing", total) as advance:
             if self.suffix == ".safetensors":
                 header, arrays = safetensors_format.lay_out(tensors)
+                if len(header) > safetensors_format.MAX_HEADER:
+                    raise self.refusal("the names are too many or too long: use .npz or --select")
                 file.write(header)
                 for array in arrays:
                     _write_bytes(file, array, advance)
@@ -86,7 +52,8 @@ class TensorFile(WholeFile):
                             _write_npy(member, array, advance)
             else:
                 _write_npy(file, next(iter(tensors.values())), advance)
-        say(f"wrote {self.path}: {counted(len(tensors), 'tensor')}, {size(total)}")
+        report = complain if self.is_stdout else say
+        report(f"wrote {self.path}: {counted(len(tensors), 'tensor')}, {size(total)}")
 
     def _array(self, name: str, leaf: Any) -> Array:
         """Numbers and text become arrays, if those read back the same."""
@@ -106,17 +73,27 @@ class TensorFile(WholeFile):
             raise self.refusal(f"no array holds {name!r} exactly: leave it out with --select")
         return array.reshape(plain.shape)
 
-    def _check(self, name: str, array: Array) -> None:
+    def _check_dtype(self, name: str, array: Array) -> None:
         dtype = "text or bytes" if array.dtype.kind in "SU" else array.dtype.name
         in_numpy = dtype not in BY_NAME or not BY_NAME[dtype].extended
         in_safetensors = safetensors_format.holds(array)
         if not (in_safetensors if self.suffix == ".safetensors" else in_numpy):
             other = ": use .npz" if in_numpy else ": use .safetensors" if in_safetensors else ""
             raise self.refusal(f"{name!r} is {dtype}, which {self.suffix} cannot hold{other}")
-        if self.suffix == ".safetensors" and name == safetensors_format.METADATA:
+
+    def _check_names(self, tensors: Mapping[str, Array]) -> None:
+        """Each tensor must read back under its own name."""
+        if self.suffix == ".safetensors" and (name := safetensors_format.METADATA) in tensors:
             raise self.refusal(f"the format keeps the name {name!r} for itself: use .npz")
-        if self.suffix == ".npz" and _escapes(name):
-            raise self.refusal(f"the name {name!r} is unsafe in a zip archive: use .safetensors")
+        for name in tensors if self.suffix == ".npz" else ():
+            if _escapes(name) or is_added_by_macos(name):
+                raise self.refusal(
+                    f"the name {name!r} is unsafe in a zip archive: use .safetensors"
+                )
+            if (member := f"{name}.npy") in tensors:
+                raise self.refusal(
+                    f"NumPy would read the tensor {name!r} for {member!r} too: use .safetensors"
+                )
 
 
 def _escapes(name: str) -> bool:

@@ -1,7 +1,9 @@
 """Files as people really have them are read exactly, or refused with the cause."""
 
+import contextlib
 import gzip
 import io
+import itertools
 import json
 import pickle
 import zipfile
@@ -244,6 +246,8 @@ def test_nested_and_plain_values_are_saved_under_dotted_names(tmp_path):
         ("x.npz", {"a": [-1, 2**63]}, "exactly"),
         ("x.npz", {"a": 10**5000}, "exactly"),
         ("x.npz", {"a": ["x" * 10**6] + [""] * 10**5}, "padding each string"),
+        ("x.npz", {"x": X, "x.npy": X}, "NumPy would read the tensor 'x' for 'x.npy' too"),
+        ("x.npz", {1: X, "1": X}, "both named"),
         ("x.npz", {"a.b": X, "a": {"b": X}}, "both named"),
         *(("x.npz", {name: X}, "unsafe") for name in ("../up", "/etc/x", "a\\..\\..\\b", "a\0b")),
     ],
@@ -273,13 +277,37 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_replacing_a_file_keeps_its_links_and_mode(tmp_path):
-    (real := tmp_path / "real.npz").touch(0o600)
-    (link := tmp_path / "link.npz").symlink_to(real)
-    TensorFile(link).save({"x": X})
-    assert link.is_symlink()
-    assert zipfile.is_zipfile(real)
-    assert real.stat().st_mode & 0o777 == 0o600
+NAME_PIECES = "x", ".npy", ".", "/", "\\", "\0", "é", '""', "__MACOSX/", "._", "__metadata__"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "load"),
+    [(".npz", lambda data: np.load(io.BytesIO(data))), (".safetensors", safetensors.numpy.load)],
+)
+def test_names_read_back_as_they_were_or_are_refused(tmp_path, suffix, load):
+    names = {a + b for a, b in itertools.product(("", *NAME_PIECES), repeat=2)}
+    path, written = tmp_path / f"x{suffix}", 0
+    for name, ending in itertools.product(sorted(names), (".npy", "/")):
+        value = {name: X, name + ending: X + 1}
+        with contextlib.suppress(Failure):
+            TensorFile(path).save(value)
+            written += 1
+            assert_equal(dict(load(path.read_bytes())), value)
+            assert_equal(tensors(path), value)
+    assert written > len(names) // 2
+
+
+def test_only_what_a_mac_adds_to_a_zip_archive_is_skipped(tmp_path):
+    np.savez(path := tmp_path / "x.npz", **{"__MACOSX/x": X})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/._x.npy", "attributes")
+    assert_equal(tensors(path), {"__MACOSX/x": X})
+
+
+def test_names_that_overflow_a_safetensors_header_are_refused(tmp_path):
+    with pytest.raises(Failure, match="too many or too long"):
+        TensorFile(tmp_path / "x.safetensors").save({"é" * 17_000_000: X})
+    assert not list(tmp_path.iterdir())
 
 
 def test_inputs_are_files_json_or_text(tmp_path):

@@ -115,6 +115,17 @@ class RawIndex(Raw):
 
 
 @dataclass
+class Config:
+    """It picks the file of a folder."""
+
+    config: dict
+
+    def run(self):
+        (_FOLDER / "config.json").write_bytes(_json(self.config))
+        check_value(wire.carried(dict(read(_FOLDER).tensors)))
+
+
+@dataclass
 class Result:
     """What a server returned, shown and saved."""
 
@@ -130,7 +141,12 @@ class Result:
             tensors = dict(read(path).tensors)
         except Failure as error:
             raise AssertionError("it cannot read what it wrote") from error
-        for (_, leaf), array in zip(preview.leaves(value), tensors.values(), strict=True):
+        leaves = dict(preview.leaves(value))
+        assert path.suffix == ".npy" or list(tensors) == list(leaves)
+        if path.suffix == ".npz":
+            with np.load(path) as theirs:
+                assert all(theirs[name].tobytes() == tensors[name].tobytes() for name in tensors)
+        for leaf, array in zip(leaves.values(), tensors.values(), strict=True):
             if isinstance(leaf, np.ndarray) and leaf.dtype != object:
                 assert (array.dtype, array.shape) == (leaf.dtype, leaf.shape)
                 assert array.tobytes() == leaf.tobytes()
@@ -174,7 +190,7 @@ def seeds():
     files = [Npy.of(array) for array in (*arrays, *others)] + [Safetensors.of(tensors)]
     files += [Npz(["a.npy", "b.npy"], [files[0], files[5]], kind) for kind in (False, True)]
     steps = [*files, *(Raw(file.content()) for file in files[-5:]), index]
-    steps.append(RawIndex(index.content()))
+    steps += [RawIndex(index.content()), Config({"transformers_weights": "one.safetensors"})]
     for value in ({"x": x}, {"w": wire.WORDS, "a": {"ids": [1, 2], 3: [x, 0.5, "é", b"b"]}}):
         steps += [Result(value, suffix) for suffix in range(3)]
     typed = "host:7878", "[::1%lo]:1", "grpc://a/", "1.5 GiB", "20ms", "cuda:1", "one.safetensors"
@@ -193,6 +209,8 @@ ONCE_FAILED = [
     [Npz([""], [_npy("|u1", (0,))], False)],
     [Result({"x": np.empty((1 << 40, 0), object)}, 0)],
     [Result({"x": 10**5000}, 1)],
+    [Result({"x": 1, "x.npy": 2}, 1)],
+    [Result({"__MACOSX/x": 1}, 1)],
 ]
 
 
