@@ -24,7 +24,7 @@ class GetOptions(TypedDict, total=False):
     select: Any
     """Names, a mapping of names to slices, or the slices of a value that is one tensor."""
     into: Any
-    """Tensors to fill, such as a live state_dict(). It must have every one that is selected."""
+    """A torch module to load, or tensors to fill. It must have every one that is selected."""
     framework: str | None
     device: DeviceLike | None
     copy: bool
@@ -36,14 +36,15 @@ def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
     check_keywords(options, GetOptions)
     rest: Any = dict(options)
     try:
+        select = rest.pop("select", None)
         inputs = {
             "key": key,
             "version": rest.pop("version", None),
-            "select": selection.to_wire(rest.pop("select", None)),
+            "select": selection.to_wire(select),
             "copy": bool(rest.pop("copy", True)),
         }
         if rest.get("into") is not None:
-            rest["into"] = Targets(rest["into"], exhaustive=True)
+            rest["into"] = Targets(rest["into"], exhaustive=True, partial=select is not None)
     except Error as error:
         of_call(error)
         raise

@@ -148,10 +148,12 @@ class Value(_message.Message):
     def __init__(self, name: _Optional[str] = ..., index: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., binary: _Optional[bytes] = ..., list: _Optional[_Union[Values, _Mapping]] = ..., tuple: _Optional[_Union[Values, _Mapping]] = ..., mapping: _Optional[_Union[Values, _Mapping]] = ..., big_integer: _Optional[bytes] = ..., long_text: _Optional[_Union[Tensor, _Mapping]] = ..., long_binary: _Optional[_Union[Tensor, _Mapping]] = ..., run: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Values, _Mapping]] = ..., lists: _Optional[_Union[Values, _Mapping]] = ..., tuples: _Optional[_Union[Values, _Mapping]] = ..., pairs: _Optional[_Union[Values, _Mapping]] = ..., mixed: _Optional[_Union[Values, _Mapping]] = ...) -> None: ...
 
 class Values(_message.Message):
-    __slots__ = ("items",)
+    __slots__ = ("items", "torch_metadata")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
+    TORCH_METADATA_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Value]
-    def __init__(self, items: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+    torch_metadata: str
+    def __init__(self, items: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., torch_metadata: _Optional[str] = ...) -> None: ...
 
 class TraceContext(_message.Message):
     __slots__ = ("traceparent", "tracestate", "baggage")

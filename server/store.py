@@ -156,7 +156,9 @@ class Store:
         copy: bool = True,
     ) -> Any:
         """As a client's `get`."""
-        form = Form(framework, device, None if into is None else Targets(into, exhaustive=True))
+        if into is not None:
+            into = Targets(into, exhaustive=True, partial=select is not None)
+        form = Form(framework, device, into)
         _, value = self.lookup(key, version, selection.to_wire(select), copy)
         value = value.unpack() if isinstance(value, Packed) else value
         leaves: dict[Path, Leaf] = {}

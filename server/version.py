@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..transport import dtypes
+from ..transport import dtypes, state_dicts
 from ..transport.device import CPU
 from ..transport.errors import InvalidArgumentError
 from ..transport.gpu.copies import assign, moved
@@ -26,6 +26,7 @@ from ..transport.view import View, aligned_empty, count_elements, parse_shape, r
 
 _GPU_CHUNK = 64 * MiB
 _PER_NODE = 64
+_METADATA_PER_NODE = 8  # Bytes of JSON that take about as much as a node, once they are parsed.
 
 
 @dataclass
@@ -181,6 +182,8 @@ def _weigh(value: Any) -> tuple[int, int]:
     if isinstance(value, dict | list | tuple):
         weights = list(map(_weigh, value.values() if isinstance(value, dict) else value))
         weights += [(1 + len(key) // _PER_NODE, 0) for key in value if isinstance(key, str)]
+        if isinstance(value, dict):
+            weights.append((len(state_dicts.to_json(value)) // _METADATA_PER_NODE, 0))
         return 1 + sum(nodes for nodes, _ in weights), sum(size for _, size in weights)
     if isinstance(value, int):
         return 1 + value.bit_length() // 512, 0

@@ -10,6 +10,7 @@ from tensorwire.client.lanes import LANES
 pytest.register_assert_rewrite("tests.harness", "tests.peers.rogue")
 
 from .harness import ServerProcess  # noqa: E402
+from .readers import any_store  # noqa: E402, F401
 
 settings.register_profile(
     "seeded",

@@ -3,12 +3,13 @@
 Equal tokens mean an equal outline, which is written once. With equal shapes too, so is the layout.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from . import columns, frameworks, places, strings
+from . import columns, frameworks, places, state_dicts, strings
 from .columns import Columns
 from .dtypes import BY_NUMPY, UINT8, Array
 from .errors import Error, InvalidArgumentError, ResourceExhaustedError
@@ -20,10 +21,10 @@ from .limits import MAX_VALUES, Tally, check_header
 from .loan import Loan
 from .memo import Memo, by_type
 from .message import Message, Part, Prepared, to_bytes
-from .outline import PLACED, Outline, Root
+from .outline import PLACED, STATE_DICT, Outline, Root
 from .resident import Resident
 from .tensor import Tensor, view_of
-from .view import View
+from .view import Origin, View
 
 _SHORT_STRING = 256  # Longer ones travel as tensors do.
 _UNKNOWN_GPU = bytes(16)
@@ -96,6 +97,8 @@ def _parts(layout: Layout, walk: "_Walk") -> list[Part]:
             part = Part(size, list(zip(offsets, map(arrays.__getitem__, indices), strict=True)))
         if walk.homes and len(pieces) == 1:
             part.home = walk.homes.get(first)
+        if walk.origins:
+            part.origins = [walk.origins[index] for _, index in pieces if index in walk.origins]
         parts.append(part)
     return parts
 
@@ -116,6 +119,7 @@ class _Walk(Tally):
     """The tokens are those that `Outline` reads, and the extents those that `Layout` does."""
 
     homes: dict[int, Resident] | None = None  # By the index of the array.
+    origins: dict[int, Origin] | None = None  # Likewise.
     loans: tuple[Loan, ...] = ()
     marks: dict[int, tuple[Any, ...]] | None = None
     patience = MAX_VALUES // 2  # For items that are looked at in vain, in search of columns.
@@ -136,8 +140,16 @@ class _Walk(Tally):
     def unpacked(self, value: Any) -> None:
         (_STEPS.get(type(value)) or _find_step(value))(self, value)
 
-    def mapping(self, mapping: Mapping[Any, Any]) -> None:
-        if len(mapping) >= columns.PAIRS_FROM and self._in_columns(mapping := dict(mapping)):
+    def ordered_dict(self, mapping: Mapping[Any, Any]) -> None:
+        # Inputs become keyword arguments, which have no place for metadata.
+        metadata = "" if self._is_at_inputs() else state_dicts.to_json(mapping)
+        if metadata:
+            self.tokens += STATE_DICT, metadata
+        self.mapping(mapping, by_item=bool(metadata))
+
+    def mapping(self, mapping: Mapping[Any, Any], by_item: bool = False) -> None:
+        is_long = len(mapping) >= columns.PAIRS_FROM
+        if is_long and not by_item and self._in_columns(mapping := dict(mapping)):
             return
         items = list(mapping.items())
         self.enter(len(items))
@@ -167,8 +179,11 @@ class _Walk(Tally):
                 raise
         self.depth -= 1
 
+    def _is_at_inputs(self) -> bool:
+        return not self.depth and self.tokens[0][0] == "inputs"
+
     def _in_columns(self, items: tuple[Any, ...] | dict[Any, Any]) -> bool:
-        if self.patience <= 0 or (not self.depth and self.tokens[0][0] == "inputs"):
+        if self.patience <= 0 or self._is_at_inputs():
             return False
         made = Columns(self)
         if not made.take(items):
@@ -240,6 +255,10 @@ class _Walk(Tally):
 
     def view(self, view: View, source: object = None) -> None:
         array, dtype = view.array, view.dtype
+        if view.origin is not None:
+            if self.origins is None:
+                self.origins = {}
+            self.origins[len(self.arrays)] = view.origin
         if view.device.index is not None:
             self._gpu(view, view.device.index, source)
             return
@@ -295,10 +314,11 @@ _BASIC: dict[type, _Step] = {
     bytes: _Walk.binary,
     list: _Walk.sequence,
     tuple: _Walk.sequence,
+    OrderedDict: _Walk.ordered_dict,
     Mapping: _Walk.mapping,
     Loan: _Walk.loan,
     Resident: _Walk.resident,
-    View: _Walk.view,
+    View: lambda walk, value: walk.view(value.checked()),
     Prepared: lambda walk, value: walk.unpacked(value.unpack()),
     Tensor: lambda walk, value: walk.view(view_of(value)),
 }

@@ -40,6 +40,8 @@ class Form:
     ) -> None:
         if framework is not None and framework not in FRAMEWORKS:
             raise InvalidArgumentError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
+        if into is not None and into.loads_itself:
+            framework, device = "numpy", None
         self.framework = framework
         self.into = into
         if device is None and framework == "cupy":

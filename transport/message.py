@@ -12,7 +12,7 @@ from .dtypes import Array
 from .errors import Error, ResourceExhaustedError
 from .limits import MiB
 from .memory.copying import copy_one
-from .view import ALIGNMENT, raw_bytes, split
+from .view import ALIGNMENT, Origin, raw_bytes, split
 
 CHUNK = MiB
 _TINY = 2048  # Smaller tensors are cheaper to copy three times as bytes than once as arrays.
@@ -32,15 +32,22 @@ def to_bytes(array: Array) -> bytes:
 class Part:
     """One large tensor, or small ones packed together: arrays, each with its offset."""
 
-    __slots__ = ("home", "pieces", "size")
+    __slots__ = ("home", "origins", "pieces", "size")
 
     def __init__(self, size: int, pieces: list[tuple[int, Array]]) -> None:
         self.size = size
         self.pieces = pieces
         self.home: Any = None  # A Resident, if the peer may be able to use its memory in place.
+        self.origins: Sequence[Origin] = ()
+
+    def check(self) -> None:
+        """A message may wait for its link, and the memory of a tensor may be freed meanwhile."""
+        for origin in self.origins:
+            origin.check()
 
     def copies(self, buffer: Any, start: int) -> list[tuple[Array, Array]]:
         """The copies, as (target, source), that lay this part out in `buffer`."""
+        self.check()
         if len(self.pieces) > 1 + self.size // _TINY:
             target = np.ndarray(self.size, np.uint8, buffer, start)
             return [(target, np.frombuffer(self._packed(), np.uint8))]
@@ -61,6 +68,7 @@ class Part:
 
     def chunks(self) -> Iterator[memoryview]:
         """The part's bytes in order. No more than a chunk at a time is copied to get them."""
+        self.check()
         array = self.pieces[0][1]
         if len(self.pieces) > 1:
             yield memoryview(self._packed())

@@ -18,6 +18,7 @@ PLAIN = {"boolean": "?", "integer": "q", "real": "d", "text": "H", "binary": "H"
 CONTAINERS = frozenset(("list", "tuple", "mapping", "rows", "pairs", "mixed", "lists", "tuples"))
 KEYED = frozenset(("mapping", "rows"))
 PLACED = "placed"  # Comes before a tensor, with (gpu, committed, weak_type).
+STATE_DICT = "state_dict"  # Comes before a mapping, with its metadata.
 
 _BLANKS = {"boolean": False, "integer": 0, "real": 0.0, "text": "", "binary": b""}
 
@@ -77,6 +78,9 @@ class Outline:
             tensor = node.tensor
             tensor.gpu, tensor.committed, tensor.weak_type = self._next()
             self._array(tensor, self._next(), bool(tensor.gpu))
+        elif kind == STATE_DICT:
+            node.mapping.torch_metadata = self._next()
+            self._value(node)
         elif kind == "big_integer":
             number = self._next()
             node.big_integer = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)

@@ -10,8 +10,9 @@ from .form import Form
 from .gpu.copies import assign, moved
 from .gpu.devices import DEVICES, NO_CUPY
 from .gpu.pool import POOL
-from .memory.copying import Copy, copy_all
+from .memory.copying import copy_all
 from .plan import Leaf
+from .tree import Path
 from .view import View
 
 _ANY_GPU = Device("cuda")
@@ -28,9 +29,12 @@ class Placement:
         self._devices: dict[tuple[bytes, str], Device] = {}
         self._into = {} if form.into is None else form.into.by_path
         self.filled: set[int] = set()
-        self._copies: list[Copy] = []
+        self._sources: dict[Path, View] = {}  # What is still to be copied to each target.
+        self._writing = False
         if form.into is not None:
             form.into.check(leaves)
+        # Targets that share memory may yet be refused, and then none may have been written.
+        self._holds_back = form.into is not None and bool(form.into.contested)
         # Nothing is built on received memory, so a mapping of it can be used again.
         self.only_reads = bool(self._into) and all(
             leaf.path in self._into for leaf in leaves if leaf.part and leaf.is_numeric
@@ -42,8 +46,10 @@ class Placement:
             return None
         if leaf.path in self._into:
             view = self._into[leaf.path][1]
-            if in_memory or not (view.array.flags.c_contiguous and view.array.dtype.isnative):
+            is_flat = view.array.flags.c_contiguous and view.array.dtype.isnative
+            if in_memory or self._holds_back or not is_flat:
                 return None
+            view.checked()
             self._begin_writing()
             self.filled.add(part)
             target = view.but(view.array.reshape(-1).view(dtypes.UINT8.numpy), dtypes.UINT8)
@@ -66,8 +72,9 @@ class Placement:
         self.placed[part] = device
 
     def _begin_writing(self) -> None:
-        if self._form.into is not None:
-            self._form.into.partly_written = True
+        if self._form.into is not None and not self._writing:
+            self._form.into.begin_writing()
+            self._writing = True
 
     def _device(self, leaf: Leaf) -> Device:
         key = leaf.gpu, leaf.committed
@@ -88,7 +95,9 @@ class Placement:
     def present(self, view: View, leaf: Leaf, must_copy: bool = False) -> Any:
         view.device = self.placed.get(leaf.part, view.device)
         if leaf.path in self._into:
-            return self._fill(view, leaf)
+            if leaf.part not in self.filled:
+                self._sources[leaf.path] = view
+            return self._into[leaf.path][0]
         form, device = self._form, self._device(leaf)
         if must_copy or view.device != device:
             view = moved(view, device)
@@ -100,21 +109,23 @@ class Placement:
             return frameworks.adapter(form.framework or "").to_gpu(tensor, form.device)
         return tensor
 
-    def _fill(self, view: View, leaf: Leaf) -> Any:
-        tensor, target = self._into[leaf.path]
-        if leaf.part in self.filled:
-            pass
-        elif view.device.is_cpu and target.device.is_cpu:
-            self._copies.append((target.array, view.array))
-        else:
-            self._begin_writing()
-            assign(target, view)
-        return tensor
-
     def finish(self, value: Any) -> Any:
         """Do the writes that are left, and return what the receiver gets for `value`."""
-        if self._form.into is not None:
-            self._begin_writing()
-            copy_all(self._copies, sum(source.nbytes for _, source in self._copies))
-            self._form.into.partly_written = False
-        return value
+        if (into := self._form.into) is None:
+            return value
+        into.check_value(value)
+        if self._into:
+            repeats = into.settle(self._sources)
+            self._write([(p, view) for p, view in self._sources.items() if p not in repeats])
+        return into.finish(value)
+
+    def _write(self, sources: list[tuple[Path, View]]) -> None:
+        pairs = [(self._into[path][1].checked(), source) for path, source in sources]
+        self._begin_writing()
+        on_host = []
+        for target, source in pairs:
+            if source.device.is_cpu and target.device.is_cpu:
+                on_host.append((target.array, source.array))
+            else:
+                assign(target, source)
+        copy_all(on_host, sum(source.nbytes for _, source in on_host))

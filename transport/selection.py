@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import places
+from . import places, state_dicts
 from .errors import InvalidArgumentError, NotFoundError
 from .resident import Resident
 from .view import View
@@ -57,7 +57,8 @@ def apply(value: Any, select: Any) -> Any:
     for name in select:
         if name not in value:
             raise NotFoundError(f"the value has no {places.quote(name)}")
-    return {name: _slice(value[name], index, places.quote(name)) for name, index in select.items()}
+    items = [(name, _slice(value[name], at, places.quote(name))) for name, at in select.items()]
+    return state_dicts.like(value, items)
 
 
 def _slice(node: Any, index: Any, name: str) -> Any:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
-from . import columns, dtypes, places
+from . import columns, dtypes, places, state_dicts
 from .errors import Error, InvalidArgumentError
 from .limits import Tally, check_tensor_count
-from .outline import CONTAINERS, KEYED, PLAIN
+from .outline import CONTAINERS, KEYED, PLAIN, STATE_DICT
 
 Path = tuple[str | int, ...]
 
@@ -41,6 +41,7 @@ class Template(Tally):
         self._codes = ["<"]
         self._strings: list[tuple[int, bool]] = []  # Its place among the plain values; is it text.
         self._containers: list[tuple[int, str, Any, int, int]] = []  # Each after those in it.
+        self._metadata: dict[int, str] = {}  # By the slot of each state dict.
         try:
             if root == "inputs":
                 self._container(frame.request.inputs, "mapping", 0, ())
@@ -58,7 +59,11 @@ class Template(Tally):
         if kind is None:
             return
         if kind in CONTAINERS:
-            self._container(getattr(node, kind).items, kind, slot, path, rows)
+            values = getattr(node, kind)
+            self._container(values.items, kind, slot, path, rows)
+            if kind == "mapping" and (metadata := values.torch_metadata):
+                self._metadata[slot] = metadata
+                self._containers[-1] = (slot, STATE_DICT, *self._containers[-1][2:])
         elif kind == "big_integer":
             self.slots[slot] = int.from_bytes(node.big_integer, "little", signed=True)
         elif kind not in PLAIN:
@@ -152,6 +157,9 @@ class Template(Tally):
                 values[slot] = values[first:last]
             elif kind == "tuple":
                 values[slot] = tuple(values[first:last])
+            elif kind == STATE_DICT:
+                items = zip(keys, values[first:last], strict=True)
+                values[slot] = state_dicts.from_json(items, self._metadata[slot])
             else:
                 values[slot] = columns.join(kind, keys, values[first:last])
         return values[0]

@@ -24,6 +24,8 @@ class Tensor:
         self._held: View | None = view.but(view.array.view(), view.dtype)  # Arrays get reshaped.
         if not isinstance(source, View | Tensor):
             self._view.ready = self._pending()
+            if view.origin is not None:
+                view.origin.detach()
         self._host: View | None = None
         self.name: str | None = source.name if name is None and isinstance(source, Tensor) else name
 
@@ -51,6 +53,13 @@ class Tensor:
     def _view(self) -> View:
         if (view := self._held) is None:
             raise InvalidArgumentError("the tensor has been deleted")
+        return view.checked()
+
+    def _exported(self) -> View:
+        """The view, for an array that outlives this handle's checks."""
+        view = self._view
+        if view.origin is not None:
+            view.origin.pin()
         return view
 
     def delete(self) -> None:
@@ -145,6 +154,7 @@ class Tensor:
             copies.wait_for(source.ready)
         if source.device == place or (source.device.is_cpu and place == "cpu"):
             view = View(source.array, source.dtype, place, () if place.is_cpu else source.ready)
+            view.origin = source.origin
         else:
             DEVICES.resolve(source.device)
             view = copies.moved(source.but(source.array, dtypes.parse(source.dtype.name)), place)
@@ -183,7 +193,7 @@ class Tensor:
     def numpy(self) -> Array:
         if not self.is_cpu:
             raise InvalidArgumentError(f'this tensor is on {self.device}: use to("cpu") first')
-        return self._view.array.view()
+        return self._exported().array.view()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype, copy=copy)
@@ -218,18 +228,21 @@ class Tensor:
                 raise BufferError("stream 0 is ambiguous: pass 1 for the legacy default stream")
             for event in self._pending():
                 cuda.follow(view.device.index, stream or 1, event)
+        if array is view.array:
+            self._exported()
         return dlpack.export(array, view.dtype, view.device, max_version)
 
     def __repr__(self) -> str:
-        if self.is_deleted:
+        if (view := self._held) is None:
             return "Tensor(deleted)"
         name = "" if self.name is None else f"name={self.name!r}, "
-        return f"Tensor({name}shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+        array = view.array
+        return f"Tensor({name}shape={array.shape}, dtype={array.dtype}, device='{view.device}')"
 
 
 def view_of(source: Any) -> View:
     if isinstance(source, View):
-        return source
+        return source.checked()
     if isinstance(source, Tensor):
         return source._view
     viewer = frameworks.viewer(source)

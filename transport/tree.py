@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import frameworks, places
+from . import frameworks, places, state_dicts
 from .errors import Error, InvalidArgumentError
 from .limits import MAX_DEPTH
 from .loan import Loan
@@ -26,27 +26,39 @@ def is_tensor(value: object) -> bool:
     return not plain and (isinstance(value, Loan) or frameworks.viewer(value) is not None)
 
 
-def map_tensors(value: Any, change: Callable[[Any, Path], Any], root: str, at: Path = ()) -> Any:
-    """A copy of the containers of `value`, with `change(tensor, path)` for each tensor."""
+def map_tensors(
+    value: Any,
+    change: Callable[[Any, Path], Any],
+    root: str,
+    at: Path = (),
+    check: Callable[[Any], None] | None = None,
+) -> Any:
+    """A copy of the containers of `value`, with `change(tensor, path)` for each tensor.
+
+    `check` may refuse any container, or any object that is neither a tensor nor a plain value.
+    """
     try:
         if type(value) in _TENSORS:
             return change(value, at)
         if len(at) > MAX_DEPTH:
             raise InvalidArgumentError(f"nesting is deeper than the limit of {MAX_DEPTH}")
-        if not isinstance(value, Mapping | list | tuple):
-            if not is_tensor(value):
-                return value
+        is_container = isinstance(value, Mapping | list | tuple)
+        if not is_container and is_tensor(value):
             by_type(_TENSORS, value, True)
             return change(value, at)
+        if check is not None:
+            check(value)
+        if not is_container:
+            return value
     except Error as error:
         places.add(error, *at)
         places.name(error, root)
         raise
     pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
     items = [
-        item if type(item) in _PLAIN else map_tensors(item, change, root, (*at, key))
+        item if type(item) in _PLAIN else map_tensors(item, change, root, (*at, key), check)
         for key, item in pairs
     ]
     if isinstance(value, Mapping):
-        return dict(zip(value, items, strict=True))
+        return state_dicts.like(value, zip(value, items, strict=True))
     return items if isinstance(value, list) else tuple(items)

@@ -15,13 +15,42 @@ from .limits import MAX_RANK
 ALIGNMENT = 64
 
 
+class Origin:
+    """The tensor that a view was taken from, in a framework where that is more than a pointer.
+
+    Such a framework can free the memory of a tensor that is still alive, and tracks writes to it.
+    """
+
+    __slots__ = ()
+
+    def check(self) -> None:
+        """Raises if the memory of the view has been freed."""
+        raise NotImplementedError
+
+    def is_current(self) -> bool:
+        """Whether a view that was taken now would be the same."""
+        raise NotImplementedError
+
+    def detach(self) -> None:
+        """Stop keeping the tensor's history alive, because the view may be kept for long."""
+        raise NotImplementedError
+
+    def pin(self) -> None:
+        """Forbid freeing the memory, where that can be done: it goes to code that cannot check."""
+        raise NotImplementedError
+
+    def before_write(self) -> None:
+        """Tell the framework that the tensor is being changed in place."""
+        raise NotImplementedError
+
+
 class View:
     """`array` gives the address, shape and strides, and keeps the memory alive.
 
     On a GPU its address is not the host's: slice it, but never read or print it.
     """
 
-    __slots__ = ("array", "committed", "device", "dtype", "ready", "weak")
+    __slots__ = ("array", "committed", "device", "dtype", "origin", "ready", "weak")
 
     def __init__(
         self, array: Array, dtype: DType, device: Device = CPU, ready: tuple[Any, ...] = ()
@@ -32,12 +61,20 @@ class View:
         self.ready = ready  # CUDA events that must be done before the memory is touched.
         self.committed = False  # It was placed on its device by name.
         self.weak = False  # JAX's weak type.
+        self.origin: Origin | None = None
 
     def but(self, array: Array, dtype: DType) -> "View":
         """Another way to see the same memory."""
         view = View(array, dtype, self.device, self.ready)
         view.committed, view.weak = self.committed, self.weak and dtype is self.dtype
+        view.origin = self.origin
         return view
+
+    def checked(self) -> "View":
+        """This view, unless its memory has been freed since it was taken."""
+        if self.origin is not None:
+            self.origin.check()
+        return self
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.dlpack

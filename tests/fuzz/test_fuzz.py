@@ -23,4 +23,4 @@ def test_mutated_inputs_are_decoded_or_refused(target, tmp_path):
 
 def test_a_missing_check_is_found(tmp_path):
     fault = "from tensorwire.transport import plan; plan._check_place = lambda *_: None"
-    assert "Traceback" in findings("frames", tmp_path, 150, fault)
+    assert "Traceback" in findings("frames", tmp_path, fault=fault)

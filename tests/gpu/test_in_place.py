@@ -84,3 +84,14 @@ def test_into_and_slots_cross_between_host_and_gpu(client, lane):
     descriptor = client.call("expect", {"shape": host.shape, "dtype": "uint8", "device": "cuda"})
     tw.send(rig.upload(host), descriptor, lane=lane)
     assert np.array_equal(rig.download(client.call("wait_for_slot", {"timeout": 10})[0]), host)
+
+
+def test_targets_that_share_gpu_memory_take_only_equal_values(client):
+    host = random_bytes(2 * MiB)
+    tied, other = rig.upload(np.zeros_like(host)), rig.upload(np.zeros_like(host))
+    for send in (np.array, rig.upload):
+        with pytest.raises(tw.InvalidArgumentError, match=r"into\[1\] and into\[2\]: they share"):
+            echo(client, [send(host), send(host), send(host + 1)], into=[other, tied, tied])
+        assert (rig.download(tied).any(), rig.download(other).any()) == (False, False)
+    echo(client, [rig.upload(host + 1), rig.upload(host), host], into=[other, tied, tied])
+    assert np.array_equal([rig.download(other), rig.download(tied)], [host + 1, host])

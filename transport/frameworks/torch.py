@@ -1,46 +1,167 @@
-"""PyTorch tensors."""
+"""PyTorch tensors.
 
+A tensor is described by its address, and never through `Tensor.numpy()`. That would forbid
+resizing its storage for good, and FSDP frees parameters by resizing their storage to nothing.
+"""
+
+import sys
 from typing import Any
 
+import numpy as np
 import torch
+from torch.autograd.graph import increment_version
 
 from .. import dtypes
 from ..device import Device
-from ..dlpack import Memory
 from ..dtypes import DType
-from ..view import View
+from ..errors import Error, InvalidArgumentError
+from ..view import ALIGNMENT, Origin, View
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# For each of torch's dtypes, ours and the name of its carrier in NumPy's array interface.
+_DTYPES = {
+    getattr(torch, dtype.name): (dtype, dtype.carrier.str)
+    for dtype in dtypes.TABLE
+    if dtype.itemsize and hasattr(torch, dtype.name)
+}
+
+
+class _Origin(Origin):
+    """Shows a tensor's memory to NumPy, once it is certain that the storage has all of it."""
+
+    __slots__ = ("__array_interface__", "_end", "_layout", "_start", "_storage", "_tensor")
+
+    def __init__(self, tensor: Any, dtype: DType, typestr: str) -> None:
+        self._tensor = tensor
+        self._storage = storage = tensor.untyped_storage()
+        self._start = start = storage.data_ptr()
+        self._layout = pointer, shape, strides, _ = _layout(tensor)
+        size = tensor.nbytes
+        if strides is not None:
+            strides = tuple([step * dtype.itemsize for step in strides])
+            size = dtype.itemsize + sum(
+                [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
+            )
+        self._end = end = size and pointer - start + size
+        if end and (end > storage.nbytes() or not start):
+            raise _refusal(tensor)
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (pointer or ALIGNMENT, False),  # NumPy allocates for a null pointer.
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+        }
+
+    def _has_memory(self) -> bool:
+        storage = self._storage
+        return not self._end or (
+            storage.data_ptr() == self._start and storage.nbytes() >= self._end
+        )
+
+    def check(self) -> None:
+        if not self._has_memory():
+            raise InvalidArgumentError(
+                "the storage of a torch tensor was freed or moved while tensorwire had a view of "
+                "it: resize it only after its call has ended, and make a new tw.Tensor afterwards"
+            )
+
+    def is_current(self) -> bool:
+        return self._has_memory() and _layout(self._tensor) == self._layout
+
+    def detach(self) -> None:
+        self._tensor = self._tensor.detach()
+
+    def pin(self) -> None:
+        if self._tensor.is_cpu:
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage).numpy()
+
+    def before_write(self) -> None:
+        tensor = self._tensor
+        if not tensor.is_leaf:
+            # Its new values do not depend on what it was computed from. Copying it onto itself
+            # moves no bytes, and makes autograd record that.
+            try:
+                tensor.copy_(tensor.detach())
+            except RuntimeError:
+                pass  # It is a view of a parameter, whose gradient still belongs there.
+        increment_version(tensor)
+
+
+def _layout(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, Any]:
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return tensor.data_ptr(), tensor.shape, strides, tensor.dtype
 
 
 def view(tensor: Any) -> View:
-    found = _view(tensor)
-    if tensor.is_conj() or tensor.is_neg():
-        found.array.flags.writeable = False  # It is a copy, which writing would not reach past.
+    on_host = tensor.is_cpu
+    if not (on_host or tensor.is_cuda) or (type(tensor) not in _PLAIN_TYPES and _wraps(tensor)):
+        raise _refusal(tensor)
+    if (known := _DTYPES.get(tensor.dtype)) is None:
+        raise dtypes.cannot_convert(tensor.dtype, "a numeric tensorwire dtype")
+    dtype, typestr = known
+    try:
+        origin = _Origin(tensor, dtype, typestr)
+        array = np.asarray(origin)
+    except Error:
+        raise
+    except (RuntimeError, TypeError, ValueError):  # It has no storage, or no one shape.
+        raise _refusal(tensor) from None
+    if tensor.is_neg() or tensor.is_conj():
+        return _resolved(tensor)
+    found = View(array.view(dtype.numpy) if dtype.extended else array, dtype)
+    if not on_host:
+        found.device = Device((2, tensor.get_device()))
+    found.origin = origin
     return found
 
 
-def _view(tensor: Any) -> View:
-    dtype = dtypes.numeric(tensor.dtype)
-    try:
-        if not tensor.is_cpu:
-            return _view_gpu(tensor, dtype)
-        if not dtype.extended:
-            # `force` detaches, and applies the conjugate and negative bits.
-            return View(tensor.numpy(force=True), dtype)
-        bits = tensor.detach().resolve_neg().view(getattr(torch, dtype.carrier.name))
-        return View(bits.numpy().view(dtype.numpy), dtype)
-    except (RuntimeError, TypeError) as error:  # Sparse, nested, or a subclass with no storage.
-        raise dtypes.cannot_convert("this torch tensor", f"a dense one: {error}") from None
-
-
-def _view_gpu(tensor: Any, dtype: DType) -> View:
-    if not tensor.is_cuda:
-        raise dtypes.cannot_convert(f"a torch tensor on {tensor.device}", "one on cpu or cuda")
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
+def _resolved(tensor: Any) -> View:
+    """A copy with the values that a lazily negated or conjugated tensor shows."""
+    copy = view(tensor.detach().resolve_conj().resolve_neg())
+    if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()  # Too late for the caller's events.
-    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
-    layout = tensor.data_ptr(), tuple(tensor.shape), strides, dtype
-    return View.of(Memory(*layout, Device((2, tensor.get_device())), False, tensor.detach()))
+    copy.array.flags.writeable = False  # A write to the copy would not reach the tensor.
+    return copy
+
+
+def _wraps(tensor: Any) -> bool:
+    """Whether its class implements torch's operators, so that its memory need not be its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _refusal(tensor: Any) -> Error:
+    what, remedy = _fault(tensor)
+    return dtypes.cannot_convert(what, f"a tensor in memory: {remedy}")
+
+
+def _fault(tensor: Any) -> tuple[str, str]:
+    """What a tensor with no plain memory of its own is, and what to do about it."""
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        return "a DTensor", "use its full_tensor(), which every rank must call, or its to_local()"
+    if tensor.is_nested:
+        return "a nested torch tensor", "use the tensors of its unbind()"
+    if tensor.layout != torch.strided:
+        return f"a tensor with the layout {tensor.layout}", "use its to_dense()"
+    if torch.nn.parameter.is_lazy(tensor):
+        return "an uninitialized torch parameter", "run its module once first"
+    if _wraps(tensor):
+        return f"a {type(tensor).__name__}", "use a plain torch.Tensor with its values"
+    if tensor.is_meta:
+        return "a torch tensor on meta", "give it memory first, as Module.to_empty() does"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"a torch tensor on {tensor.device}", "move it to cpu or cuda"
+    try:
+        storage = tensor.untyped_storage()
+        storage.data_ptr()
+    except RuntimeError:
+        what = "a torch tensor with no storage, such as a zero tensor or one inside torch.func"
+        return what, "use its clone(), outside any transform"
+    return (
+        f"a torch tensor of shape {tuple(tensor.shape)} whose storage was freed or shrunk to "
+        f"{storage.nbytes()} bytes",
+        "use it while it has its memory, which under FSDP is while it is unsharded",
+    )
 
 
 def wrap(view: View) -> Any:
