@@ -66,7 +66,7 @@ def test_interleaved_targets_share_nothing(client):
     cache = np.zeros((3, 2000, 2), np.int32)
     into = [cache[:, column, half] for column in range(2000) for half in (0, 1)]
     views = {(index,): view_of(array) for index, array in enumerate(into)}
-    assert Overlaps(views).contested(views) == []  # So they need no comparison.
+    assert Overlaps.among(views).contested(views) == []  # So they need no comparison.
     sent = np.arange(cache.size, dtype=np.int32).reshape(cache.shape)
     echo(client, list(sent.reshape(3, -1).T), into=into)
     assert np.array_equal(cache, sent)

@@ -19,6 +19,7 @@ from .tree import Path
 from .view import View, address, split
 
 _COMPARED_AT_ONCE = 64 * KiB  # Both copies stay in the cache.
+_GPU_RANGE = 1 << 64  # In a footprint, each GPU has a range of addresses apart from the host's.
 
 # The bytes of a tensor: its first address, its end, the length of each unbroken run, and the
 # (stride, count) of each axis that repeats the run, in rising order of stride.
@@ -29,7 +30,7 @@ _Entry = tuple[_Footprint, Path]
 def _footprint(view: View) -> _Footprint:
     array, start = view.array, address(view.array)
     if view.device.index is not None:
-        start += (view.device.index + 1) << 64  # Each GPU gets a range apart from the host's.
+        start += (view.device.index + 1) * _GPU_RANGE
     if array.flags.c_contiguous:
         return start, start + array.nbytes, array.nbytes, ()
     steps = list(zip(array.strides, array.shape, strict=True))
@@ -86,21 +87,49 @@ def _interleaved_groups(entries: list[_Entry]) -> Iterator[list[Path]]:
     yield [path for _, path in entries]
 
 
+def _span(view: View) -> tuple[int, int]:
+    if view.array.flags.c_contiguous:
+        return (start := address(view.array)), start + view.array.nbytes
+    start, end, _, _ = _footprint(view)
+    return start % _GPU_RANGE, end % _GPU_RANGE
+
+
+def _suspects(targets: Mapping[Path, View]) -> set[Path]:
+    """The targets that are strided, or whose span meets another's. Most values have none."""
+    found = {path for path, view in targets.items() if not view.array.flags.c_contiguous}
+    if len(targets) > 1:
+        spans = [_span(v) if v.origin is None else v.origin.span for v in targets.values()]
+        paths, reach, furthest = list(targets), 0, 0
+        for index in sorted(range(len(spans)), key=spans.__getitem__):
+            start, end = spans[index]
+            if start < reach:
+                found.update((paths[furthest], paths[index]))
+            if end > reach:
+                reach, furthest = end, index
+    return found
+
+
 class Overlaps:
     """Which of some targets may share bytes. It never reads their memory."""
 
+    @classmethod
+    def among(cls, targets: Mapping[Path, View]) -> "Overlaps":
+        if not (suspects := _suspects(targets)):
+            return _NONE
+        return cls({path: view for path, view in targets.items() if path in suspects})
+
     def __init__(self, targets: Mapping[Path, View]) -> None:
         self._targets = targets
-        self._footprints: dict[Path, _Footprint] = {}
-        if len(targets) > 1 or not all(v.array.flags.c_contiguous for v in targets.values()):
-            self._footprints = {p: _footprint(v) for p, v in targets.items() if v.array.size}
+        self._footprints = {path: _footprint(v) for path, v in targets.items() if v.array.size}
         entries = [(footprint, path) for path, footprint in self._footprints.items()]
-        self._tangled = {path for place, path in entries if place[3] and _may_overlap_itself(place)}
+        self._tangled = {path for place, path in entries if _may_overlap_itself(place)}
         self._groups = list(_groups(entries))
         self._groups += [[path] for path in self._tangled.difference(*self._groups)]
 
     def twins(self, came: Mapping[Path, object]) -> dict[Path, Path]:
         """For each target that nothing came for, one that came and has the very same bytes."""
+        if not self._groups:
+            return {}
         members = [path for group in self._groups for path in group]
         filled = {self._footprints[path]: path for path in members if path in came}
         return {
@@ -111,6 +140,8 @@ class Overlaps:
 
     def contested(self, came: Mapping[Path, object]) -> list[list[Path]]:
         """The groups in which some byte may be written twice."""
+        if not self._groups:
+            return []
         groups = ([path for path in group if path in came] for group in self._groups)
         return [group for group in groups if len(group) > 1 or self._tangled.intersection(group)]
 
@@ -149,9 +180,12 @@ class Overlaps:
         arrays = {}
         for path in paths:
             array = self._targets[path].array
-            offset = address(array) - start % (1 << 64)
+            offset = address(array) - start % _GPU_RANGE
             arrays[path] = np.ndarray(array.shape, array.dtype, scratch, offset, array.strides)
         return arrays
+
+
+_NONE = Overlaps({})
 
 
 def _identity(array: Array) -> object:

@@ -114,18 +114,23 @@ class Placement:
         if (into := self._form.into) is None:
             return value
         into.check_value(value)
-        if self._into:
-            repeats = into.settle(self._sources)
-            self._write([(p, view) for p, view in self._sources.items() if p not in repeats])
+        if self._into and self._holds_back:
+            for path in into.settle(self._sources):
+                del self._sources[path]
+        if self._sources:
+            self._write()
         return into.finish(value)
 
-    def _write(self, sources: list[tuple[Path, View]]) -> None:
-        pairs = [(self._into[path][1].checked(), source) for path, source in sources]
-        self._begin_writing()
-        on_host = []
-        for target, source in pairs:
+    def _write(self) -> None:
+        on_host, on_gpu, size = [], [], 0
+        for path, source in self._sources.items():
+            target = self._into[path][1].checked()
             if source.device.is_cpu and target.device.is_cpu:
                 on_host.append((target.array, source.array))
+                size += source.array.nbytes
             else:
-                assign(target, source)
-        copy_all(on_host, sum(source.nbytes for _, source in on_host))
+                on_gpu.append((target, source))
+        self._begin_writing()
+        for target, source in on_gpu:
+            assign(target, source)
+        copy_all(on_host, size)

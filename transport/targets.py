@@ -70,7 +70,7 @@ class Targets:
         self._targets[path] = tensor, view
 
     def _find_overlaps(self) -> None:
-        self._overlaps = Overlaps({path: view for path, (_, view) in self._targets.items()})
+        self._overlaps = Overlaps.among({path: view for path, (_, view) in self._targets.items()})
 
     def _refresh(self) -> None:
         """A tensor may have been given other memory since the call began, or the last item came."""

@@ -21,14 +21,16 @@ class Origin:
     Such a framework can free the memory of a tensor that is still alive, and tracks writes to it.
     """
 
-    __slots__ = ()
+    __slots__ = ("span",)
+
+    span: tuple[int, int]  # The first address of the tensor's bytes, and the one after the last.
 
     def check(self) -> None:
         """Raises if the memory of the view has been freed."""
         raise NotImplementedError
 
     def is_current(self) -> bool:
-        """Whether a view that was taken now would be the same."""
+        """Whether the tensor still has the address and layout of the view."""
         raise NotImplementedError
 
     def detach(self) -> None:

@@ -29,21 +29,32 @@ _DTYPES = {
 class _Origin(Origin):
     """Shows a tensor's memory to NumPy, once it is certain that the storage has all of it."""
 
-    __slots__ = ("__array_interface__", "_end", "_layout", "_start", "_storage", "_tensor")
+    __slots__ = (
+        "__array_interface__",
+        "_dtype",
+        "_shape",
+        "_start",
+        "_storage",
+        "_strides",
+        "_tensor",
+    )
 
     def __init__(self, tensor: Any, dtype: DType, typestr: str) -> None:
-        self._tensor = tensor
+        self._tensor, self._dtype = tensor, tensor.dtype
         self._storage = storage = tensor.untyped_storage()
         self._start = start = storage.data_ptr()
-        self._layout = pointer, shape, strides, _ = _layout(tensor)
-        size = tensor.nbytes
-        if strides is not None:
-            strides = tuple([step * dtype.itemsize for step in strides])
-            size = dtype.itemsize + sum(
-                [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
-            )
-        self._end = end = size and pointer - start + size
-        if end and (end > storage.nbytes() or not start):
+        self._shape = shape = tensor.shape
+        pointer = tensor.data_ptr()
+        if tensor.is_contiguous():  # So is every empty tensor.
+            self._strides = strides = None
+            size = tensor.nbytes
+        else:
+            self._strides = tensor.stride()
+            strides = tuple([step * dtype.itemsize for step in self._strides])
+            reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
+            size = dtype.itemsize + sum(reaches)
+        self.span = pointer, pointer + size
+        if size and (not start or pointer + size > start + storage.nbytes()):
             raise _refusal(tensor)
         self.__array_interface__ = {
             "version": 3,
@@ -53,21 +64,23 @@ class _Origin(Origin):
             "typestr": typestr,
         }
 
-    def _has_memory(self) -> bool:
-        storage = self._storage
-        return not self._end or (
-            storage.data_ptr() == self._start and storage.nbytes() >= self._end
-        )
-
     def check(self) -> None:
-        if not self._has_memory():
+        (first, end), start, storage = self.span, self._start, self._storage
+        if first != end and (storage.data_ptr() != start or start + storage.nbytes() < end):
             raise InvalidArgumentError(
                 "the storage of a torch tensor was freed or moved while tensorwire had a view of "
                 "it: resize it only after its call has ended, and make a new tw.Tensor afterwards"
             )
 
     def is_current(self) -> bool:
-        return self._has_memory() and _layout(self._tensor) == self._layout
+        tensor, strides = self._tensor, self._strides
+        return (
+            tensor.data_ptr() == self.span[0]
+            and tensor.dtype is self._dtype
+            and tensor.shape == self._shape
+            and (tensor.is_contiguous() if strides is None else tensor.stride() == strides)
+            and self._storage.data_ptr() == self._start
+        )
 
     def detach(self) -> None:
         self._tensor = self._tensor.detach()
@@ -86,11 +99,6 @@ class _Origin(Origin):
             except RuntimeError:
                 pass  # It is a view of a parameter, whose gradient still belongs there.
         increment_version(tensor)
-
-
-def _layout(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, Any]:
-    strides = None if tensor.is_contiguous() else tensor.stride()
-    return tensor.data_ptr(), tensor.shape, strides, tensor.dtype
 
 
 def view(tensor: Any) -> View:
