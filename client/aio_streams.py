@@ -5,13 +5,13 @@ A step runs on the event loop only if it is short and cannot block. Any other ru
 
 import asyncio
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
 from ..transport.deadline import NEVER, Deadline
 from ..transport.errors import Error
 from ..transport.links.sockets import SocketLink
+from ..transport.tasks import Task
 from ..transport.waits import outcome, outlast, wake
 from ..transport.workers import WORKERS, run_by
 from .call import END, Call
@@ -103,7 +103,7 @@ class AsyncResults(OpenCall):
         self._started = False
         self._steps = 0
         self._starting, self._reading = asyncio.Lock(), asyncio.Lock()
-        self._pending: Future[Any] | None = None  # A read that outlives a cancelled wait.
+        self._pending: Task[Any] | None = None  # A read that outlives a cancelled wait.
 
     async def _start(self) -> Self:
         async with self._starting:

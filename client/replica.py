@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from concurrent.futures import Future
 from time import monotonic
 
 from ..protos import tensorwire_pb2 as pb
@@ -11,6 +10,7 @@ from ..transport import errors
 from ..transport.address import Address
 from ..transport.deadline import NEVER
 from ..transport.errors import DeadlineExceededError, Error, UnavailableError
+from ..transport.tasks import Task
 from ..transport.workers import WORKERS
 from .channel import ask
 from .endpoint import Endpoint
@@ -43,7 +43,7 @@ class Replica:
 
     def reset(self) -> None:
         self.lane: Lane | None = None
-        self.job: Future[None] | None = None  # A check, or an attempt to connect.
+        self.job: Task[None] | None = None  # A check, or an attempt to connect.
         self._began = self._due = 0.0
         self._pause = _FIRST_PAUSE
 
@@ -51,7 +51,7 @@ class Replica:
         lane = self.lane
         return None if lane is None or lane.retired else lane
 
-    def pending(self) -> Future[None] | None:
+    def pending(self) -> Task[None] | None:
         job = self.job
         return None if job is None or job.done() else job
 

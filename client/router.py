@@ -8,12 +8,12 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import monotonic
 
 from ..transport import errors, forks
 from ..transport.deadline import Deadline
 from ..transport.errors import CancelledError, Error, UnavailableError, UnsupportedError
+from ..transport.tasks import Task, Waiters
 from ..transport.workers import WORKERS
 from .endpoint import Endpoint
 from .lanes.lane import Lane
@@ -43,10 +43,11 @@ class Router:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
+        self._waiters = Waiters()
         self._lane: Lane | None = None  # The only one, if no other can appear while it lasts.
         self._order: list[Lane] = []  # Those that take calls, the preferred first.
         self._due = self._lookup_due = 0.0
-        self._lookup: Future[None] | None = None
+        self._lookup: Task[None] | None = None
         self._looked_up = not self.names.can_change
         self._turn = int.from_bytes(os.urandom(2))  # So that clients do not move in step.
         self._leaving = []
@@ -80,17 +81,20 @@ class Router:
 
     def connect(self, deadline: Deadline) -> None:
         self.lane(deadline)
-        wait(self._jobs(), deadline.within(_STRAGGLERS).remaining())
+        patience = deadline.within(_STRAGGLERS)
+        for job in self._jobs():
+            job.wait(patience.remaining())
 
     def explain(self) -> list[str]:
         """A line for each replica, if there are several."""
         return list(map(str, self._replicas.values())) if self.has_spares else []
 
-    def _jobs(self) -> list[Future[None]]:
+    def _jobs(self) -> list[Task[None]]:
         return [job for replica in self._replicas.values() if (job := replica.pending())]
 
     def _changed(self) -> None:
         self._due = 0.0
+        self._waiters.notify_all()
 
     def _review(self, since: float = -math.inf) -> None:
         """Bring the replicas and their order up to date. It never waits for the network."""
@@ -161,7 +165,7 @@ class Router:
             given = [replica for replica in replicas if not replica.group]
             if given and all(replica.failed_at >= since for replica in given):
                 raise _none_answers(given)
-            wait(self._jobs(), min(deadline.check(), _RETRY_EVERY), FIRST_COMPLETED)
+            self._waiters.wait(lambda: not self._due, min(deadline.check(), _RETRY_EVERY))
         raise CancelledError("the client is closed")
 
     def close(self) -> None:

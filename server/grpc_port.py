@@ -26,7 +26,7 @@ from ..transport.links.grpc import MAX_FRAME, OPTIONS, SERVICE
 from ..transport.security import TLS
 from ..transport.shortage import check_room, max_descriptors, no_thread
 from ..transport.steward import STEWARD
-from ..transport.workers import WORKERS, HandOver, run_by, start_thread
+from ..transport.workers import WORKERS, HandOver, start_thread
 from . import health
 from .core_rpcs import CoreMethod, Handler
 from .service import going_away
@@ -207,7 +207,17 @@ class _Door(grpc.ServerInterceptor, Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """A refusal waits for nothing, so it runs right here."""
         hand_over, self._hand_over = self._hand_over, operator.call
-        return run_by(hand_over, partial(fn, *args, **kwargs))
+        future: Future[Any] = Future()
+        hand_over(partial(_run_rpc, partial(fn, *args, **kwargs), future))
+        return future
+
+
+def _run_rpc(work: Callable[[], object], future: Future[Any]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+        del future  # The error's traceback leads back to this frame.
 
 
 def _serve_on(state: object) -> None:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..transport import inference_wire as wire
 from ..transport.deadline import NEVER
 from ..transport.errors import Error, status
 from ..transport.outbox import Outbox
+from ..transport.tasks import Task
 from ..transport.workers import WORKERS
 from .inference_call import InferenceCall, stream_error
 from .service import Service
@@ -30,7 +30,7 @@ class InferenceStream:
         self._errors_end_it = headers.get(wire.ERRORS_END_STREAM) == "true"
         self._failure: tuple[grpc.StatusCode, str] | None = None
         self._places = threading.Semaphore(_MAX_IN_FLIGHT)
-        self._previous: Future[None] | None = None  # The latest call that must answer first.
+        self._previous: Task[None] | None = None  # The latest call that must answer first.
         self._outbox = Outbox()
 
     def __iter__(self) -> Iterator[bytes]:
@@ -66,14 +66,14 @@ class InferenceStream:
             self._send(stream_error(error), error)
             self._places.release()
 
-    def _answer(self, call: InferenceCall, previous: Future[None] | None, in_turn: bool) -> None:
-        earlier = [] if previous is None else [previous]
+    def _answer(self, call: InferenceCall, previous: Task[None] | None, in_turn: bool) -> None:
         try:
-            if in_turn:
-                wait(earlier)
+            if in_turn and previous is not None:
+                previous.wait()
             with closing(call.replies()) as replies:
                 for reply in replies:
-                    wait(earlier)
+                    if previous is not None:
+                        previous.wait()
                     if reply.head and not self._send(reply.head, call.error):
                         return
         except BaseException:

@@ -3,11 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from types import GenericAlias
 from typing import Any, Self
 
 from ..transport.form import Form
+from ..transport.tasks import Task
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS
 from .gate import Turn
@@ -25,7 +25,7 @@ class Stream:
     def __init__(self, read: Callable[..., Any], turn: Turn) -> None:
         self._read = read
         self._turn = turn
-        self._pending: Future[Any] | None = None
+        self._pending: Task[Any] | None = None
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 

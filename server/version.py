@@ -1,6 +1,5 @@
 """One version of a stored value, and building it from pieces."""
 
-import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from ..transport.gpu.copies import assign, moved
 from ..transport.gpu.exports import GPU_ALIGNMENT
 from ..transport.gpu.shared import SharedGpu
 from ..transport.limits import SMALL, MiB, check_tensor_count
+from ..transport.memo import cached_property
 from ..transport.memory.copying import Copy, copy_all
 from ..transport.memory.vault import VAULT_FROM, Tenancy, Vaults
 from ..transport.packed import Packed
@@ -39,7 +39,7 @@ class Version:
     on_gpu: bool = False
     number: int = 0
 
-    @functools.cached_property
+    @cached_property
     def value(self) -> Any:
         return self.content.unpack() if isinstance(self.content, Packed) else self.content
 

@@ -32,10 +32,11 @@ def taken():
 
 def holdings(puppet):
     process = psutil.Process(puppet.pid)
+    threads = puppet.evaluate("[thread.name for thread in threading.enumerate()]")
     return {
         "sockets": {(sock.laddr, sock.status) for sock in process.net_connections("all")},
         "descriptors": process.num_fds(),
-        "threads": puppet.evaluate("threading.active_count()"),
+        "threads": sorted(name for name in threads if name != "tensorwire-worker"),
         "gRPC servers": puppet.evaluate("len(grpc_port.GRPCIO.objects)"),
     }
 

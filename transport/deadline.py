@@ -4,12 +4,12 @@ import math
 import numbers
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from time import monotonic
 from typing import TypeVar
 
 from .errors import CancelledError, DeadlineExceededError, InvalidArgumentError
+from .tasks import Task
 
 T = TypeVar("T")
 
@@ -57,14 +57,14 @@ class Deadline:
             raise CancelledError("the caller has gone")
         return nap
 
-    def wait(self, future: Future[T]) -> T:
-        """The future's result. It is left running if the deadline comes first."""
-        while not future.done():
-            wait([future], self.check())
+    def wait(self, task: Task[T]) -> T:
+        """The task's result. It is left running if the deadline comes first."""
+        while not task.done():
+            task.wait(self.check())
         try:
-            return future.result()
+            return task.result()
         finally:
-            del future  # Its exception's traceback leads back to this frame.
+            del task  # Its exception's traceback leads back to this frame.
 
 
 NEVER = Deadline()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..protos import tensorwire_pb2 as pb
 from .errors import UnsupportedError
+from .memo import cached_property
 
 Array = NDArray[Any]
 
@@ -22,11 +23,11 @@ class DType:
     triton: str | None
     extended: bool = False  # NumPy knows it only through ml_dtypes.
 
-    @functools.cached_property
+    @cached_property
     def wire(self) -> Any:
         return pb.DType.Value(f"DTYPE_{self.name.upper()}")
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.extended:
             import ml_dtypes
@@ -34,7 +35,7 @@ class DType:
             return np.dtype(getattr(ml_dtypes, self.name))  # type: ignore[no-any-return]
         return np.dtype(self.name if self.itemsize else object)
 
-    @functools.cached_property
+    @cached_property
     def carrier(self) -> np.dtype[Any]:
         """A type of the same width that every framework can exchange with NumPy."""
         return np.dtype(f"int{8 * self.itemsize}") if self.extended else self.numpy

@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # Guards all the bookkeeping of memory, and is held across a fork so that a child never inherits
-# it half done. Nothing slow happens under it, and no finalizer of ours takes it. It is
-# reentrant for a user's finalizer, which may close a client in the middle of any allocation.
+# it half done. Nothing slow happens under it, and no finalizer of ours takes it. On the main
+# thread, take it only inside `interrupts.guarded`.
 LOCK = threading.RLock()
 
-_Hooks = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]
-_before: _Hooks = weakref.WeakKeyDictionary()
-_in_child: _Hooks = weakref.WeakKeyDictionary()
+# The keys are weak references. Each removes itself in one call, with no Python code that Ctrl-C
+# could meet, which is not so for a WeakKeyDictionary.
+_Hooks = dict[weakref.ref[Any], Callable[[Any], object]]
+_before: _Hooks = {}
+_in_child: _Hooks = {}
 
 
 def before(target: T, action: Callable[[T], object]) -> None:
     """Run `action(target)` under LOCK before each fork, for as long as `target` lives."""
-    with LOCK:
-        _before[target] = action
+    _before[weakref.ref(target, _before.pop)] = action
 
 
 def in_child(target: T, action: Callable[[T], object]) -> T:
     """Run `action(target)` in each forked child, for as long as `target` lives."""
-    with LOCK:
-        _in_child[target] = action
+    _in_child[weakref.ref(target, _in_child.pop)] = action
     return target
 
 
@@ -43,18 +43,21 @@ def own(sock: socket.socket) -> socket.socket:
 
 
 def _run(hooks: _Hooks) -> None:
-    for target, action in list(hooks.items()):
-        action(target)
+    for reference, action in hooks.copy().items():
+        if (target := reference()) is not None:
+            action(target)
 
 
 def _prepare() -> None:
-    LOCK.acquire()
-    _run(_before)
+    try:
+        _run(_before)
+    except KeyboardInterrupt:  # Python goes on with the fork whatever is raised here.
+        _run(_before)
+        raise
 
 
-def _start_child() -> None:
-    LOCK.release()
-    _run(_in_child)
-
-
-os.register_at_fork(before=_prepare, after_in_parent=LOCK.release, after_in_child=_start_child)
+# The lock's own methods are registered apart from the hooks, so that no interrupt can skip them.
+# Those for before a fork run from last to first.
+os.register_at_fork(before=_prepare)
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+os.register_at_fork(after_in_child=lambda: _run(_in_child))

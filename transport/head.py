@@ -8,17 +8,9 @@ from ..protos import tensorwire_pb2 as pb
 from . import fields
 from .errors import Error, InvalidArgumentError
 from .limits import QUICK_COPY, check_tensor_count
-from .memo import Memo
+from .memo import Memo, cached_property
 from .plan import Plan
 from .template import Template
-
-
-class _Planner:
-    """Like `cached_property`, which in Python 3.11 has one lock for all instances."""
-
-    def __get__(self, head: "Head", _: object) -> Plan:
-        plan = head.__dict__["plan"] = head._make_plan()
-        return plan
 
 
 class Head:
@@ -26,8 +18,6 @@ class Head:
 
     `root` says which value it carries: "inputs", "item", "result", or None for no value.
     """
-
-    plan = _Planner()  # Making it checks every shape, and raises if one is wrong.
 
     def __init__(self, frame: pb.Frame) -> None:
         self.frame = frame
@@ -70,7 +60,9 @@ class Head:
         head.nbytes = sum(head.sizes)
         return head
 
-    def _make_plan(self) -> Plan:
+    @cached_property
+    def plan(self) -> Plan:
+        """Making it checks every shape, and raises if one is wrong."""
         outline = self._outline or self
         if (template := outline._template) is None:
             template = outline._template = Template(self.frame, self.root or "frame", self.compact)

@@ -1,6 +1,7 @@
 """Remembering work that depends only on the structure of a message, which seldom changes."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from .limits import MiB
 
@@ -35,6 +36,17 @@ class Memo(dict[K, V]):
                 self._total = 0
             self._total += size
             self[key] = value
+        return value
+
+
+class cached_property(Generic[V]):
+    """Like that of functools, which in Python 3.11 has one lock for all instances."""
+
+    def __init__(self, compute: Callable[[Any], V]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, _: object) -> V:
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
         return value
 
 

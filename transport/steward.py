@@ -10,13 +10,14 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from time import monotonic
 
 from . import forks
+from .finalizers import FINALIZERS
+from .interrupts import raise_if_interrupt
 from .shortage import no_socket
-from .workers import settle, start_thread
+from .workers import run_by, shielded, start_thread
 
 TICK = 0.1
 # A pool gives back what went unused for a whole period of this many seconds.
@@ -28,17 +29,22 @@ _log = logging.getLogger("tensorwire")
 class Chore:
     """Something that is tended on every tick for as long as it has work."""
 
+    # Only the steward sets this. A caller that set it and was then interrupted would leave a chore
+    # that is never tended, and never asks again.
     enlisted = False
 
     def enlist(self) -> None:
         """Safe in a finalizer."""
         if not self.enlisted:
-            self.enlisted = True
-            STEWARD.soon(partial(STEWARD.chores.add, self))
+            STEWARD.soon(partial(STEWARD.add, self))
 
     def tend(self, now: float) -> bool:
         """Do the work that is due, without blocking. Return whether any is left."""
         raise NotImplementedError
+
+    def rest(self) -> bool:
+        """Arrange to be enlisted by the next work, now that none is left. False if some came."""
+        return True
 
 
 class Steward:
@@ -58,10 +64,13 @@ class Steward:
 
     def start(self) -> None:
         """Whatever will later need the steward calls this first: a finalizer cannot."""
-        if self._thread is not None:
-            return
+        if self._thread is None:
+            shielded(self._start)
+
+    def _start(self) -> None:
         with forks.LOCK, contextlib.ExitStack() as undo:
             if self._thread is None:
+                FINALIZERS.start()
                 try:
                     ear, bell = (undo.enter_context(forks.own(s)) for s in socket.socketpair())
                     self._selector = undo.enter_context(selectors.DefaultSelector())
@@ -72,6 +81,11 @@ class Steward:
                 self._thread = start_thread("tensorwire", self._run)
                 undo.pop_all()
 
+    def add(self, chore: Chore) -> None:
+        """Only on the steward's thread."""
+        chore.enlisted = True
+        self.chores.add(chore)
+
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
@@ -81,15 +95,13 @@ class Steward:
         if self._bell is not None:
             try:
                 self._bell.send(b"!")
-            except OSError:  # It is ringing already, or the interpreter is closing.
-                pass
+            except OSError as error:  # It is ringing already, or the interpreter is closing.
+                raise_if_interrupt(error)
 
     def now(self, job: Callable[[], object]) -> None:
         """Run `job` on the steward's thread, and wait for it."""
         self.start()
-        done: Future[object] = Future()
-        self.soon(partial(settle, [done], job))
-        done.result()
+        run_by(self.soon, job).result()
 
     def watch(self, sock: socket.socket, on_readable: Callable[[], object]) -> None:
         self.start()
@@ -125,9 +137,8 @@ class Steward:
             # Cleared first, so that work which arrives during `tend` enlists it again.
             chore.enlisted = False
             self.chores.discard(chore)
-            if chore.tend(now):
-                chore.enlisted = True
-                self.chores.add(chore)
+            if chore.tend(now) or not chore.rest():
+                self.add(chore)
         return now + TICK
 
 

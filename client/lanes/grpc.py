@@ -1,7 +1,6 @@
 """The grpc lane: one RPC for each call, and no state between calls."""
 
 import threading
-from concurrent.futures import Future
 
 from ...transport.deadline import NEVER, Deadline
 from ...transport.errors import CancelledError, Error, UnavailableError
@@ -9,6 +8,7 @@ from ...transport.limits import QUICK_COPY
 from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
 from ...transport.links.link import Link
 from ...transport.message import Message, Part
+from ...transport.tasks import Task
 from ...transport.workers import WORKERS
 from ..channel import Channel, DirectChannel, Rpc
 from ..rpcs import Headers
@@ -41,7 +41,7 @@ class RpcLink(GrpcLink):
         super().__init__()
         self._channel = channel
         self._rpc: Rpc | None = None
-        self._pending: Future[bytes | None] | None = None
+        self._pending: Task[bytes | None] | None = None
         self._prefetching = threading.Lock()
         self._aborted = self._finished = False
 

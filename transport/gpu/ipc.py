@@ -2,7 +2,6 @@
 
 import os
 import threading
-from concurrent.futures import Future
 from secrets import token_bytes
 
 import numpy as np
@@ -12,6 +11,7 @@ from .. import forks
 from ..deadline import Deadline
 from ..errors import DeadlineExceededError, Error, printable
 from ..memory.notices import Notices
+from ..tasks import Task
 from ..view import address
 from ..workers import WORKERS
 from .copies import Stream
@@ -42,8 +42,8 @@ class Ipc:
         self.exports = Exports(notices)
         self.imports = Imports(notices)
         self._notices = notices
-        self._proofs: dict[int, Future[str]] = {}  # By device.
-        self._awaited: dict[int, tuple[bytes, Future[str]]] = {}  # By block.
+        self._proofs: dict[int, Task[str]] = {}  # By device.
+        self._awaited: dict[int, tuple[bytes, Task[str]]] = {}  # By block.
         self._lock = threading.Lock()
         self._answering = threading.BoundedSemaphore(64)
 
@@ -58,8 +58,8 @@ class Ipc:
             deadline.check()
             return "the peer did not answer the test"
 
-    def _challenge(self, device: int) -> Future[str]:
-        verdict: Future[str] = Future()
+    def _challenge(self, device: int) -> Task[str]:
+        verdict: Task[str] = Task()
         pattern = np.frombuffer(token_bytes(_PATTERN), np.uint8)
         try:
             taken = self.exports.take(device, _PATTERN, self)
