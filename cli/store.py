@@ -32,6 +32,9 @@ def put(
     file: Annotated[
         Path, argument("FILE", "A .npy, .npz or .safetensors file, or a checkpoint's folder.")
     ],
+    version: Annotated[
+        int | None, option("N", "Its version, above the key's newest. By default the store picks.")
+    ] = None,
     timeout: Timeout = None,
 ) -> None:
     """Store a file's tensors as the next version of a key."""
@@ -48,7 +51,7 @@ def put(
             raise Failure(f"{file} holds no tensors")
 
     with connection.open(address) as client, progress("sending", source.nbytes) as advance:
-        version = client.put(key, tensors(advance), timeout=timeout)
+        version = client.put(key, tensors(advance), timeout=timeout, version=version)
     say(f"put {key}, version {version}: {counted(len(names), 'tensor')}, {size(source.nbytes)}")
 
 

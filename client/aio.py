@@ -6,11 +6,12 @@ from typing import Any, Self, Unpack
 
 from ..transport import builtin
 from ..transport.address import DEFAULT
-from ..transport.builtin import expect, to_change
+from ..transport.builtin import expect
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS, run_by
 from . import store
 from .aio_streams import AsyncDuplex, AsyncResults, complete, off_loop, start
+from .aio_watch import AsyncWatch
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
 from .settings import Addresses, ConnectOptions
@@ -83,19 +84,26 @@ class Client(BaseClient):
     async def _ask_store(self, method: str, inputs: Inputs, timeout: float | None) -> Any:
         return await self._complete(self._store_call(UNARY, method, inputs, {"timeout": timeout}))
 
-    async def put(self, key: str, value: Any, timeout: float | None = None) -> int:
-        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
-        return expect(int, await (self._complete(call) if step is None else off_loop(call, step)))
+    async def put(
+        self, key: str, value: Any, timeout: float | None = None, *, version: int | None = None
+    ) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version.
+
+        `version` must be above the key's newest. Without it, the store picks one.
+        """
+        with store.Write(self._abandoned_writes, key, timeout) as write:
+            lane = self._endpoint.ready_lane()
+            call, step = store.put(self._store_call, lane, write, value, version)
+            running = self._complete(call) if step is None else off_loop(call, step)
+            return expect(int, await running)
 
     async def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
         return await self._complete(store.get(self._store_call, key, options))
 
-    def watch(self, key: str, timeout: float | None = None) -> AsyncResults:
+    def watch(self, key: str, timeout: float | None = None) -> AsyncWatch:
         """The key's current version once it has one, and then always the newest."""
-        call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
-        return AsyncResults(call, to_change)
+        return AsyncWatch(self._store_call, key, timeout)
 
     async def inspect(
         self, key: str, version: int | None = None, timeout: float | None = None
@@ -110,7 +118,8 @@ class Client(BaseClient):
         return expect(dict, await self._ask_store(builtin.KEYS, None, timeout))
 
     async def delete(self, key: str, timeout: float | None = None) -> None:
-        await self._ask_store(builtin.DELETE, {"key": key}, timeout)
+        with store.Write(self._abandoned_writes, key, timeout) as write:
+            await self._complete(store.delete(self._store_call, write))
 
     async def describe(self, timeout: float | None = None) -> dict[str, Any]:
         return expect(dict, await self.call(builtin.DESCRIBE, timeout=timeout))

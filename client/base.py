@@ -32,6 +32,7 @@ class BaseClient:
         self._arguments = servers, framework, device and str(self._form.device)
         self._endpoint = Router(servers)
         self._store_route = StoreRoute(self._endpoint)
+        self._abandoned_writes: dict[bytes, None] = {}  # Their ids, oldest first.
         weakref.finalize(self, STEWARD.soon, self._endpoint.close).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:

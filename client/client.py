@@ -6,12 +6,14 @@ from typing import Any, Self, Unpack
 
 from ..transport import builtin, forks
 from ..transport.address import DEFAULT
-from ..transport.builtin import expect, to_change
+from ..transport.builtin import expect
+from ..transport.watch import Watch
 from . import store
 from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
 from .settings import Addresses, ConnectOptions
 from .streams import Duplex, Results, in_background
+from .watch import RemoteWatch
 
 
 class Client(BaseClient):
@@ -56,19 +58,26 @@ class Client(BaseClient):
     def _ask_store(self, method: str, inputs: Inputs, timeout: float | None) -> Any:
         return self._store_call(UNARY, method, inputs, {"timeout": timeout}).complete()
 
-    def put(self, key: str, value: Any, timeout: float | None = None) -> int:
-        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        call, step = store.put(self._store_call, self._endpoint.ready_lane(), key, value, timeout)
-        return expect(int, (step or call.complete)())
+    def put(
+        self, key: str, value: Any, timeout: float | None = None, *, version: int | None = None
+    ) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version.
+
+        `version` must be above the key's newest. Without it, the store picks one.
+        """
+        with store.Write(self._abandoned_writes, key, timeout) as write:
+            lane = self._endpoint.ready_lane()
+            call, step = store.put(self._store_call, lane, write, value, version)
+            return expect(int, (step or call.complete)())
 
     def get(self, key: str, **options: Unpack[store.GetOptions]) -> Any:
         """All of one version of a stored value, or what `select` names of it."""
         return store.get(self._store_call, key, options).complete()
 
-    def watch(self, key: str, timeout: float | None = None) -> Results:
+    def watch(self, key: str, timeout: float | None = None) -> Watch:
         """The key's current version once it has one, and then always the newest."""
-        call = self._store_call(STREAM, builtin.WATCH, {"key": key}, {"timeout": timeout})
-        return Results(_started(call), to_change)
+        self._store_route.ready_lane()  # It refuses a client of replicas at once.
+        return RemoteWatch(self._store_call, key, timeout)
 
     def inspect(
         self, key: str, version: int | None = None, timeout: float | None = None
@@ -83,7 +92,8 @@ class Client(BaseClient):
         return expect(dict, self._ask_store(builtin.KEYS, None, timeout))
 
     def delete(self, key: str, timeout: float | None = None) -> None:
-        self._ask_store(builtin.DELETE, {"key": key}, timeout)
+        with store.Write(self._abandoned_writes, key, timeout) as write:
+            store.delete(self._store_call, write).complete()
 
     def describe(self, timeout: float | None = None) -> dict[str, Any]:
         """The server's "methods", "limits", "versions" and "info"."""

@@ -1,8 +1,9 @@
 """The store's operations as calls, for both clients."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, selection
@@ -32,6 +33,37 @@ class GetOptions(TypedDict, total=False):
     timeout: float | None
 
 
+class Write:
+    """The context of one put or delete.
+
+    A write that ended without an answer may still be on its way to the store, and could land after
+    a later one. So each write has an id, and carries the ids of its client's `abandoned` writes.
+    The store commits none of those from then on.
+    """
+
+    def __init__(self, abandoned: dict[bytes, None], key: str, timeout: float | None) -> None:
+        self._abandoned, self._carried = abandoned, list(abandoned)
+        self._id = os.urandom(builtin.WRITE_ID_SIZE)
+        ids = b"".join([self._id, *self._carried[-builtin.MAX_ABANDONED :]])
+        self.key = key
+        self.inputs: dict[str, Any] = {"key": key, "ids": ids}
+        self.options: Options = {"timeout": timeout}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is not None:
+            self._abandoned[self._id] = None
+        # After a success the store knows them all. Otherwise only the oldest are let go.
+        for done in self._carried[: -builtin.MAX_ABANDONED] if failure else self._carried:
+            self._abandoned.pop(done, None)
+
+
+def delete(new_call: NewCall, write: Write) -> Call:
+    return new_call(UNARY, builtin.DELETE, write.inputs, write.options)
+
+
 def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
     check_keywords(options, GetOptions)
     rest: Any = dict(options)
@@ -52,24 +84,25 @@ def get(new_call: NewCall, key: str, options: GetOptions) -> Call:
 
 
 def put(
-    new_call: NewCall, lane: Lane | None, key: str, value: Any, timeout: float | None
+    new_call: NewCall, lane: Lane | None, write: Write, value: Any, version: int | None
 ) -> tuple[Call, Callable[[], int] | None]:
     """The call, and the blocking step that completes it, unless that is just its `complete`."""
     try:
-        if packed := _pack(lane, key, value):
-            inputs, copy = packed
-            call = new_call(UNARY, builtin.PUT_PACKED, {"key": key, **inputs}, {"timeout": timeout})
+        inputs = write.inputs | {"version": builtin.parse_version(version)}
+        if packed := _pack(lane, write.key, value):
+            laid_out, copy = packed
+            call = new_call(UNARY, builtin.PUT_PACKED, inputs | laid_out, write.options)
             return call, copy and functools.partial(_copy_and_call, copy, call)
         upload = Upload(value)
-        inputs = {"key": key, "size": upload.size}
+        inputs["size"] = upload.size
         if upload.is_small:
             inputs["items"] = list(upload.items())
-            return new_call(UNARY, builtin.PUT_PIECES, inputs, {"timeout": timeout}), None
+            return new_call(UNARY, builtin.PUT_PIECES, inputs, write.options), None
     except Error as error:
         of_call(error)
         raise
     inputs["nbytes"] = upload.nbytes
-    call = new_call(DUPLEX, builtin.UPLOAD, inputs, {"timeout": timeout})
+    call = new_call(DUPLEX, builtin.UPLOAD, inputs, write.options)
     return call, functools.partial(feed, call, upload.items())
 
 

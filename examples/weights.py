@@ -38,14 +38,14 @@ def main():
         multiprocessing.get_context("spawn").Pool(2) as pool,
     ):
         workers = pool.map_async(worker, [server.address] * 2)
-        for _ in range(STEPS):
+        for step in range(1, STEPS + 1):
             batch = torch.randn(8, 512, dtype=torch.bfloat16)
             optimizer.zero_grad()
             torch.nn.functional.mse_loss(model(batch), batch).backward()
             optimizer.step()
-            version = server.store.put("policy", model.state_dict())  # Or any client's put.
+            server.store.put("policy", model.state_dict(), version=step)  # Or any client's put.
         same = workers.get().count(fingerprint(model))
-    print(f"{same} workers have version {version}")
+    print(f"{same} workers have version {STEPS}")
 
 
 if __name__ == "__main__":

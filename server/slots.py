@@ -15,13 +15,17 @@ from ..transport.address import Address
 from ..transport.deadline import CURRENT
 from ..transport.device import CPU
 from ..transport.errors import CancelledError, InvalidArgumentError, NotFoundError
+from ..transport.finalizers import when_gone
 from ..transport.form import UNNAMED, Form
 from ..transport.gpu.devices import DEVICES
 from ..transport.gpu.pool import POOL
+from ..transport.interrupts import guarded
 from ..transport.memory.block import Budget
 from ..transport.memory.private import PRIVATE
 from ..transport.targets import Targets
+from ..transport.tasks import Task
 from ..transport.view import View, count_elements, parse_shape
+from ..transport.workers import shielded
 from .service import Service
 from .stream import Stream
 
@@ -40,17 +44,13 @@ class Slot:
         self.descriptor = b""
         self.shape = shape
         self._exact, self._dtype, self._form = exact, dtype, form
-        size, device = (
-            count_elements(shape) * dtype.itemsize or 1,
-            DEVICES.resolve(form.device or CPU),
-        )
-        if device == CPU:
-            budget.take([size])
-            self._memory = View(PRIVATE.allocate(size, size, budget), dtypes.UINT8)
+        size = count_elements(shape) * dtype.itemsize or 1
+        if (device := DEVICES.resolve(form.device or CPU)) == CPU:
+            self._memory = shielded(_host_memory, size, budget)
         else:
             self._memory = POOL.allocate((size,), dtypes.UINT8, device)
-        self._filled = threading.Event()
-        self._withdrawn = False
+        self._filled: Task[None] = Task()
+        self._filling = threading.Lock()  # Only the threads of calls take it.
 
     def _place(self, shape: tuple[int, ...], dtype: str) -> View:
         fits = len(shape) == len(self.shape) and all(map(int.__le__, shape, self.shape))
@@ -67,18 +67,42 @@ class Slot:
         deadline = CURRENT.get().within(timeout)
         while not self._filled.wait(deadline.nap()):
             deadline.check()
-        if self._withdrawn:
-            raise CancelledError("the server stopped before the slot was filled")
+        self._filled.result()
         view = self._place(self.shape, self._dtype.name)
         view.committed = self._form.device is not None
-        return self._form.present(view, UNNAMED)
+        return guarded(self._form.present, view, UNNAMED)
+
+    def _fill(self, items: Stream, shape: tuple[int, ...], dtype: str) -> None:
+        """Senders take turns, since one that has timed out may not have let go of the slot yet."""
+        deadline = CURRENT.get()
+        while not self._filling.acquire(timeout=deadline.check()):
+            pass
+        try:
+            if self._filled.done():
+                raise _no_such_slot()
+            place = self._place(shape, dtype)
+            if items.read_as(Form(into=Targets(place))) is not place:
+                raise InvalidArgumentError("no tensor came for the slot")
+            deadline.check()  # A sender that has given up must find the slot still open.
+            self.shape = shape
+            self._filled.set_result(None)
+        finally:
+            self._filling.release()
+
+
+def _host_memory(size: int, budget: Budget) -> View:
+    budget.take([size])
+    return View(PRIVATE.allocate(size, size, budget), dtypes.UINT8)
+
+
+def _no_such_slot() -> NotFoundError:
+    return NotFoundError("the descriptor has been used or withdrawn, or is not this server's")
 
 
 class Slots:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._open: weakref.WeakValueDictionary[bytes, Slot] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._slots: dict[bytes, weakref.ref[Slot]] = {}  # By their secrets.
         service.add_builtin(builtin.FILL, self._fill)
 
     def expect(
@@ -86,36 +110,24 @@ class Slots:
     ) -> Slot:
         if (bound := shape if max_shape is None else max_shape) is None:
             raise InvalidArgumentError("a slot needs a shape or a max_shape")
-        budget = self._service.budget
-        slot = Slot(parse_shape(bound), max_shape is None, dtypes.parse(dtype), form, budget)
+        sizes, exact, budget = parse_shape(bound), max_shape is None, self._service.budget
+        slot = guarded(Slot, sizes, exact, dtypes.parse(dtype), form, budget)
         if address.host in ("0.0.0.0", "::"):
             address = Address(socket.gethostname(), address.port)
         secret = token_bytes(32)
         slot.descriptor = pb.SlotDescriptor(address=str(address), secret=secret).SerializeToString()
-        with self._lock:
-            self._open[secret] = slot
+        when_gone(slot, self._slots.pop, secret, None)
+        self._slots[secret] = weakref.ref(slot)
         return slot
 
     def _fill(self, items: Stream, secret: bytes, shape: list[int], dtype: str) -> None:
-        with self._lock:
-            slot = self._open.pop(secret, None) if isinstance(secret, bytes) else None
-        if slot is None:
-            raise NotFoundError(
-                "the descriptor has been used or withdrawn, or is not this server's"
-            )
-        try:
-            place = slot._place(parse_shape(shape), dtype if isinstance(dtype, str) else "")
-            if items.read_as(Form(into=Targets(place))) is not place:
-                raise InvalidArgumentError("no tensor came for the slot")
-        except BaseException:
-            with self._lock:
-                self._open[secret] = slot  # It works once, and this was not that time.
-            raise
-        slot.shape = place.array.shape
-        slot._filled.set()
+        reference = self._slots.get(secret) if isinstance(secret, bytes) else None
+        if reference is None or (slot := reference()) is None:
+            raise _no_such_slot()
+        slot._fill(items, parse_shape(shape), dtype if isinstance(dtype, str) else "")
 
     def close(self) -> None:
-        with self._lock:
-            for slot in list(self._open.values()):
-                slot._withdrawn = True
-                slot._filled.set()
+        for reference in list(self._slots.values()):
+            if (slot := reference()) is not None:  # One that has been filled stays so.
+                error = CancelledError("the server stopped before the slot was filled")
+                slot._filled.set_exception(error)

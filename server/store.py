@@ -1,20 +1,19 @@
 """Versioned values in memory, such as a trainer's weights for its workers."""
 
-import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from time import monotonic
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
-from ..transport import places, selection
-from ..transport.builtin import Change
-from ..transport.deadline import CURRENT, Deadline
+from ..transport import forks, places, selection
+from ..transport.deadline import NEVER, Deadline
 from ..transport.device import DeviceLike
 from ..transport.encode import encode
-from ..transport.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from ..transport.errors import InvalidArgumentError, ResourceExhaustedError
 from ..transport.form import Form
 from ..transport.gpu.devices import DEVICES
-from ..transport.limits import MAX_HEADER, default_max_memory, format_size, parse_size
+from ..transport.interrupts import guarded, insist
+from ..transport.limits import MAX_HEADER, SILENCE, default_max_memory, format_size, parse_size
 from ..transport.memory.vault import Vaults
 from ..transport.packed import Packed
 from ..transport.placement import Placement
@@ -23,10 +22,14 @@ from ..transport.resident import InGpu, Resident
 from ..transport.targets import Targets
 from ..transport.tree import Path, map_tensors
 from ..transport.upload import Upload
+from ..transport.watch import Found, Watch
+from .catalog import Catalog
 from .version import Builder, Version
+from .writes import Write, Writes
 
-_MAX_KEY = 1024
-_WATCH_NAP = 1.0  # How long a watcher may have gone unnoticed.
+T = TypeVar("T")
+
+_ROOM_NAP = 0.002
 
 
 class Store:
@@ -41,102 +44,134 @@ class Store:
             raise InvalidArgumentError("keep must be 1 or more")
         self.limit = default_max_memory() // 2 if limit is None else parse_size(limit)
         self.keep = keep
-        self.used = 0  # By the versions that are kept, and by puts that are under way.
-        self._keys: dict[str, list[Version]] = {}
-        self._arriving: Counter[str] = Counter()
-        self._highest_deleted = 0
-        self._changed = threading.Condition()
+        self.catalog = Catalog()
+        self._writes = Writes()
         self._vaults = Vaults()
 
-    def put(self, key: str, value: Any) -> int:
-        """Store a value, or an iterator of (name, tensor), atomically. Gives its version."""
-        upload = Upload(value)
-        return self.receive(key, upload.size, upload.nbytes, upload.items())
+    @property
+    def used(self) -> int:
+        """The bytes of the versions that are kept, and of the puts that are under way."""
+        return self.catalog.cost + sum(write.reserved for write in list(self._writes.open))
 
-    def receive(self, key: str, size: int | None, nbytes: int, items: Iterable[Any]) -> int:
+    def put(self, key: str, value: Any, *, version: int | None = None) -> int:
+        """Store a value, or an iterator of (name, tensor), atomically. Gives its version.
+
+        `version` must be above the key's newest. Without it, the store picks one.
+        """
+        return self.put_value(Write(key, version), value)
+
+    def put_value(self, write: Write, value: Any) -> int:
+        def take_apart() -> int:
+            upload = Upload(value)
+            return self._build(write, upload.size, upload.nbytes, upload.items())
+
+        return self._run(write, take_apart)
+
+    def put_items(self, write: Write, size: int | None, nbytes: int, items: Iterable[Any]) -> int:
         """`put`, for what an Upload has made."""
-        _check_key(key)
-        reserved = 0
+        return self._run(write, partial(self._build, write, size, nbytes, items))
 
-        def reserve(count: int) -> None:
-            nonlocal reserved
-            with self._changed:
-                self._check_room(key, count)
-                self.used += count
-                self._arriving[key] += count
-                reserved += count
-
-        try:
-            with self._changed:
-                self._check_room(key, nbytes)
-            builder = Builder(key, size, self.limit, self._vaults, reserve)
-            for item in items:
-                if not isinstance(item, dict) or "skeleton" not in item:
-                    builder.add(item.pop("pieces", None) if isinstance(item, dict) else None)
-                    continue
-                encode(("value",), item["skeleton"])  # What cannot be got is not kept.
-                version = builder.finish(item["skeleton"])
-                with self._changed:
-                    self._check_room(key, 0)
-                    self._arriving -= Counter({key: reserved})
-                    reserved = 0
-                    return self._commit(key, version)
-            raise InvalidArgumentError("the put ended before its last item")
-        finally:
-            with self._changed:
-                self.used -= reserved
-                self._arriving -= Counter({key: reserved})
-
-    def adopt(self, key: str, packed: Packed) -> int:
+    def put_packed(self, write: Write, packed: Packed) -> int:
         """`put`, for a value that its writer has laid out."""
-        _check_key(key)
-        packed.settle(self._vaults, key)
-        with self._changed:
-            self._check_room(key, packed.cost)
-            self.used += packed.cost
-            return self._commit(key, Version(packed, packed.nbytes, packed.cost))
 
-    def _check_room(self, key: str, count: int) -> None:
-        """A key that is being replaced counts as the larger of its old and its new value."""
-        arriving = self._arriving + Counter({key: count})
-        overlap = sum(min(size, self._replaced(name)) for name, size in arriving.items())
-        if count >= 0 and self.used + count - overlap > self.limit:
-            raise ResourceExhaustedError(
-                f"the store is full: it has {format_size(self.used)} of {format_size(self.limit)} "
-                f"in use, and {places.quote(key)} needs {format_size(count)} more"
-            )
+        def adopt() -> int:
+            packed.settle(self._vaults, write.key)
+            return self._commit(write, Version(packed, packed.nbytes, packed.cost))
 
-    def _replaced(self, key: str) -> int:
-        versions = self._keys.get(key, [])
-        return versions[0].cost if len(versions) >= self.keep else 0
+        return self._run(write, adopt)
 
-    def _commit(self, key: str, version: Version) -> int:
-        versions = self._keys.setdefault(key, [])
-        version.number = 1 + (versions[-1].number if versions else self._highest_deleted)
-        versions.append(version)
-        while len(versions) > self.keep:  # `serve --keep` may have lowered it.
-            self.used -= versions.pop(0).cost
-        self._changed.notify_all()
+    def delete(self, key: str) -> None:
+        """Forget every version. Readers keep what they have."""
+        self.remove(Write(key))
+
+    def remove(self, write: Write) -> None:
+        """`delete`, for a write that its caller may have given up."""
+
+        def forget() -> None:
+            with forks.LOCK:
+                write.check()
+                forgotten = self.catalog.remove(write.key)
+                self._writes.end(write)
+            del forgotten  # Freeing memory is too slow to do under the lock.
+
+        self._run(write, forget)
+
+    def _run(self, write: Write, step: Callable[[], T]) -> T:
+        """Run a write, which holds nothing afterwards, however it ended."""
+
+        def begin_and_run() -> T:
+            try:
+                self._writes.begin(write)
+                return step()
+            except BaseException:
+                insist(clean_up)
+                raise
+
+        def clean_up() -> None:
+            self._writes.end(write)
+            self.catalog.repair(write.key)
+
+        return guarded(begin_and_run)
+
+    def _build(self, write: Write, size: int | None, nbytes: int, items: Iterable[Any]) -> int:
+        def reserve(count: int) -> None:
+            self._with_room(write, count, partial(write.reserve, count))
+
+        # A put that cannot succeed is refused before its bytes are sent.
+        self._with_room(write, nbytes, partial(self.catalog.check_number, write.key, write.version))
+        builder = Builder(write.key, size, self.limit, self._vaults, reserve)
+        for item in items:
+            if isinstance(item, dict) and "skeleton" in item:
+                encode(("value",), item["skeleton"])  # What cannot be got is not kept.
+                return self._commit(write, builder.finish(item["skeleton"]))
+            builder.add(item.pop("pieces", None) if isinstance(item, dict) else None)
+        raise InvalidArgumentError("the put ended before its last item")
+
+    def _commit(self, write: Write, version: Version) -> int:
+        def add() -> object:
+            write.check()
+            replaced = self.catalog.add(write.key, version, write.version, self.keep)
+            self._writes.end(write)
+            return replaced  # So that its memory is freed only after the lock is released.
+
+        self._with_room(write, version.cost - write.reserved, add)
         return version.number
 
-    def _find(self, key: str, version: int | None) -> Version:
-        if not isinstance(key, str) or not isinstance(version, int | None):
-            raise InvalidArgumentError("a key is text, and a version is an int")
-        with self._changed:
-            versions = list(self._keys.get(key, ()))
-        if not versions:
-            raise NotFoundError(f"the store has no key {places.quote(key)}")
-        for candidate in reversed(versions):
-            if version in (None, candidate.number):
-                return candidate
-        kept = [candidate.number for candidate in versions]
-        raise NotFoundError(
-            f"{places.quote(key)} has no version {places.quote(version)}: it keeps {kept}"
-        )
+    def _with_room(self, write: Write, count: int, step: Callable[[], T]) -> T:
+        """Run a step under the lock, once the write has room for `count` more bytes.
+
+        The only room that it waits for is that of puts which have ended, and are letting it go.
+        """
+        patience = None
+        while True:
+            with forks.LOCK:
+                others = list(self._writes.open)
+                if count < 0 or self._fits(write.key, count, others):
+                    return step()
+                write.check()
+                patience = patience or NEVER.within(SILENCE)
+                live = [other for other in others if not other.is_over()]
+                if patience.is_over() or not self._fits(write.key, count, live):
+                    raise ResourceExhaustedError(
+                        f"the store is full: it has {format_size(self.used)} of "
+                        f"{format_size(self.limit)} in use, and {places.quote(write.key)} needs "
+                        f"{format_size(count)} more"
+                    )
+            time.sleep(_ROOM_NAP)
+
+    def _fits(self, key: str, count: int, writes: list[Write]) -> bool:
+        """A key that is being replaced counts as the larger of its old and its new value."""
+        arriving = {key: count}
+        for write in writes:
+            arriving[write.key] = arriving.get(write.key, 0) + write.reserved
+        needed = self.catalog.cost
+        for name, size in arriving.items():
+            needed += max(0, size - self.catalog.replaced(name, self.keep))
+        return needed <= self.limit
 
     def lookup(self, key: str, version: int | None, select: Any, copy: bool) -> tuple[int, Any]:
         """A version's number, and the selected part of it, ready to be sent."""
-        found = self._find(key, version)
+        found = self.catalog.find(key, version)
         if select is None and isinstance(found.content, Packed):
             return found.number, found.content
         value = selection.apply(found.value, select)
@@ -159,7 +194,10 @@ class Store:
         if into is not None:
             into = Targets(into, exhaustive=True, partial=select is not None)
         form = Form(framework, device, into)
-        _, value = self.lookup(key, version, selection.to_wire(select), copy)
+        return guarded(self._read, key, version, selection.to_wire(select), copy, form)
+
+    def _read(self, key: str, version: int | None, select: Any, copy: bool, form: Form) -> Any:
+        _, value = self.lookup(key, version, select, copy)
         value = value.unpack() if isinstance(value, Packed) else value
         leaves: dict[Path, Leaf] = {}
         map_tensors(value, lambda tensor, path: leaves.setdefault(path, _leaf(tensor, path)), "")
@@ -176,7 +214,7 @@ class Store:
 
     def inspect(self, key: str, version: int | None = None) -> dict[str, Any]:
         """A version's number and size, and the dtype and shape of each of its tensors."""
-        found = self._find(key, version)
+        found = self.catalog.find(key, version)
         tensors = {}
         room = MAX_HEADER  # A long key is repeated in the name of each tensor under it.
 
@@ -194,45 +232,32 @@ class Store:
 
     def keys(self) -> dict[str, dict[str, Any]]:
         """For each key its newest "version", the "nbytes" of that, and all "versions" kept."""
-        with self._changed:
-            return {
-                key: {
-                    "version": versions[-1].number,
-                    "nbytes": versions[-1].nbytes,
-                    "versions": [version.number for version in versions],
-                }
-                for key, versions in self._keys.items()
+        return {
+            key: {
+                "version": versions[-1].number,
+                "nbytes": versions[-1].nbytes,
+                "versions": [version.number for version in versions],
             }
+            for key, versions in self.catalog.snapshot().items()
+        }
 
-    def delete(self, key: str) -> None:
-        """Forget every version. Readers keep what they have, and version numbers go on rising."""
-        with self._changed:
-            newest = self._find(key, None)
-            self._highest_deleted = max(self._highest_deleted, newest.number)
-            self.used -= sum(version.cost for version in self._keys.pop(key))
-
-    def watch(self, key: str, timeout: float | None = None) -> Iterator[Change]:
+    def watch(self, key: str, timeout: float | None = None) -> Watch:
         """The current version once there is one, and then always the newest."""
-        return self.changes(key, CURRENT.get().within(timeout))
-
-    def changes(self, key: str, deadline: Deadline) -> Iterator[Change]:
-        if not isinstance(key, str):
-            raise InvalidArgumentError("a key is text")
-        seen = 0
-        while True:
-            with self._changed:
-                while not (versions := self._keys.get(key)) or versions[-1].number <= seen:
-                    deadline.check()
-                    self._changed.wait(min(_WATCH_NAP, deadline.at - monotonic()))
-                change = Change(key, versions[-1].number, versions[-1].nbytes)
-                del versions
-            seen = change.version
-            yield change
+        return _LocalWatch(self.catalog, key, timeout)
 
 
-def _check_key(key: object) -> None:
-    if not isinstance(key, str) or not 0 < len(key) <= _MAX_KEY:
-        raise InvalidArgumentError(f"a key must be text of 1 to {_MAX_KEY} characters")
+class _LocalWatch(Watch):
+    def __init__(self, catalog: Catalog, key: str, timeout: float | None) -> None:
+        super().__init__(key, timeout)
+        self._catalog = catalog
+
+    def _poll(self, cursor: int, patience: Deadline) -> Found:
+        def check() -> None:
+            self._check_open()
+            self._deadline.check()
+
+        until = min(patience.at, self._deadline.at)
+        return self._catalog.next_change(self._key, cursor, until, check)
 
 
 def _unshared(tensor: Resident, path: Path) -> Resident:

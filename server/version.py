@@ -38,6 +38,7 @@ class Version:
     cost: int  # What it counts for against the limit.
     on_gpu: bool = False
     number: int = 0
+    stamp: int = 0  # Unlike a number that a writer chose, it never comes again.
 
     @cached_property
     def value(self) -> Any:

@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 import tensorwire as tw
+from tensorwire.transport import packed
 from tensorwire.transport.deadline import NEVER
 from tensorwire.transport.links import shm, sockets
 
@@ -181,10 +182,13 @@ async def test_no_large_copy_runs_on_the_loop(aio, monkeypatch):
         monkeypatch.setattr(owner, name, watched)
 
     watch(shm, "copy_all")
+    watch(packed, "copy_all")
     watch(sockets.SocketLink, "_send_body")
     watch(tw.transport.message.Body, "peek")
     watch(sockets.SocketLink, "_read_into")
     await echo(aio, random_bytes(20 * MiB))
+    await aio.put("many", list(random_bytes(20 * MiB).reshape(1024, -1)))
+    await aio.delete("many")
     async with aio.duplex("totals") as stream:
         await stream.send(random_bytes(20 * MiB))
         await stream.recv()

@@ -66,7 +66,7 @@ def test_store_calls_are_refused(pair):
             with pytest.raises(tw.UnsupportedError, match="a store belongs to one server"):
                 step("k")
     with tw.connect([pair[0].address] * 2) as client:
-        assert client.put("k", 1) == 1
+        assert client.put("k", 1, version=1) == 1
 
 
 def test_asyncio_and_a_pickled_client_reach_every_replica(pair):
@@ -287,7 +287,7 @@ def test_a_name_is_followed_as_replicas_come_and_go(tmp_path):
 def test_a_name_with_an_address_of_each_family_is_one_server(tmp_path):
     script = """
         with tw.Server("127.0.0.1:7878", store=tw.Store("1MiB")):
-            print(tw.connect("localhost:7878").put("k", 1))
+            print(tw.connect("localhost:7878").put("k", 1, version=1))
     """
     (file := tmp_path / "hosts").write_text("::1 localhost\n127.0.0.1 localhost\n")
     with hosts(1) as (host,):

@@ -269,32 +269,6 @@ def test_into_is_checked_whole_before_anything_is_written(store, key):
         assert not into["layer.1"].any()
 
 
-def test_watch_gives_the_current_version_and_then_the_newest(store, key):
-    with pytest.raises(tw.DeadlineExceededError):
-        next(store.watch(key, timeout=0.1))
-    first = store.put(key, b"abc")
-    changes = store.watch(key)
-    assert next(changes) == tw.Change(key, first, 3)
-    last = [store.put(key, fill) for fill in range(5)][-1]
-    seen = [next(changes).version]
-    while seen[-1] != last:
-        seen.append(next(changes).version)
-    assert seen == sorted(set(seen) - {first})
-
-
-def test_a_watch_does_not_hold_up_a_stopping_server(lane):
-    with (
-        tw.Server(":0", store=tw.Store()) as server,
-        tw.connect(server.address, lane=lane) as client,
-    ):
-        server.store.put("k", 1)
-        changes = client.watch("k")
-        next(changes)
-        server.stop(grace=1000)
-        with pytest.raises(tw.UnavailableError, match="stopping"):
-            next(changes)
-
-
 def test_a_full_store_refuses_and_keeps_what_it_had(lane):
     with served(lane, store=["20MiB"]) as (_, client):
         client.put("a", random_bytes(15 * MiB))

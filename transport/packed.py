@@ -4,6 +4,7 @@ A store then does not look at each tensor. On the same host it keeps the writer'
 not copy them either.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from .dtypes import UINT8, Array
 from .encode import encode_on_host
 from .errors import InvalidArgumentError
 from .head import read_head
-from .limits import SMALL, KiB, MiB
+from .limits import QUICK_COPY, SMALL, KiB, MiB
 from .memory.block import PAGE, whole_pages
 from .memory.borrowed import Borrowed
 from .memory.copying import copy_all
@@ -68,7 +69,10 @@ def pack(
 
     inputs = {"head": message.head, "inline": message.inline, "offsets": offsets}
     if not in_vault:
-        copy(image := np.zeros(size, np.uint8))
+        image = np.zeros(size, np.uint8)
+        if size > QUICK_COPY:  # The caller may be an event loop, which must leave this to a thread.
+            return inputs | {"image": image}, functools.partial(copy, image)
+        copy(image)
         return inputs | {"image": image}, None
     if (room := _in_vault(_VAULTS, key, size)) is None:
         return None

@@ -19,11 +19,12 @@ def test_a_file_goes_through_a_store_unchanged(tmp_path):
     safetensors.numpy.save_file(weights, file := tmp_path / "mon modèle.SAFETENSORS")
     with Serving("--address", ":0") as server:
         at, out = server.address, tmp_path / "out.safetensors"
-        assert "version 1: 2 tensors" in succeeds("put", at, "policy", file)
+        assert "version 7: 2 tensors" in succeeds("put", at, "policy", file, "--version", 7)
+        assert "would not rise" in fails(2, "put", at, "policy", file, "--version", 7)
         assert "sending" in on_terminal("put", at, "policy", file)
         np.savez(empty := tmp_path / "empty.npz")
         assert "holds no tensors" in fails(2, "put", at, "policy", empty)
-        assert json.loads(succeeds("ls", at, "--json"))["policy"]["version"] == 2
+        assert json.loads(succeeds("ls", at, "--json"))["policy"]["version"] > 7
         assert "bfloat16  [70000]" in succeeds("ls", at, "policy")
         succeeds("get", at, "policy", "-o", out)
         succeeds("rm", at, "policy")
@@ -91,7 +92,7 @@ def test_a_flag_changes_one_setting_of_the_applications_store(tmp_path, flags, k
     with Serving(app, *flags) as server, tw.connect(server.address) as client:
         assert client.get("loaded") == "at import"
         for version in range(3):
-            client.put("k", version)
+            client.put("k", version, version=version + 1)
         assert client.keys()["k"]["versions"] == kept
         with pytest.raises(tw.ResourceExhaustedError, match=f" of {limit} in use"):
             client.put("large", np.ones(3 << 20, np.uint8))

@@ -18,6 +18,7 @@ _STORE = tw.Store(4 * MiB, keep=2)
 _SERVER = tw.Server(":0", store=_STORE, max_memory=wire.MAX_MEMORY).start()
 _CLIENT = tw.connect(_SERVER.address, lane="shm")
 _UNARY = builtin.PUT, builtin.PUT_PIECES, builtin.GET, builtin.READ, builtin.INSPECT, builtin.DELETE
+_IDS = bytes(range(2 * builtin.WRITE_ID_SIZE))
 
 
 @dataclass
@@ -115,7 +116,7 @@ def seeds():
         _upload(value),
         _upload(iter(pairs)),
         halves,
-        Call.of(builtin.PUT, key="k", value=value),
+        Call.of(builtin.PUT, key="k", value=value, version=1),
     ]
     puts += [Call.of(builtin.PUT_PIECES, key="k", size=4096, items=_upload(value).items)]
     value = {"x": x, "words": wire.WORDS, "long": "é" * 300, "a": wire.MEDIUM}
@@ -125,7 +126,7 @@ def seeds():
         Call.of(builtin.READ, key="k", select={"x": [1], "words": [[0, 1, None]]}, copy=False),
         Call.of(builtin.GET, key="k", version=None, select=["x"]),
         Call.of(builtin.INSPECT, key="k", version=1),
-        Call.of(builtin.DELETE, key="k"),
+        Call.of(builtin.DELETE, key="k", ids=_IDS),
     ]
     bare = Call.of(builtin.PUT, key="k", value=x)
     return [

@@ -116,10 +116,12 @@ def test_a_socket_needs_the_secret_of_the_set_up(server):
 @pytest.mark.parametrize("result", [None, "text", [1], {"key": "k", "version": "1"}])
 def test_a_server_that_gets_built_in_results_wrong_causes_clear_errors(result):
     server = tw.Server(":0")
-    for name in ("describe", "stats", "keys", "inspect", "watch", "put_packed"):
+    for name in ("describe", "stats", "keys", "inspect", "next_change", "put_packed"):
         server._service.find(f"tensorwire.{name}").function = lambda **_: result
     with server, tw.connect(server.address) as client:
-        calls = [lambda: client.put("k", 1), lambda: next(client.watch("k"))]
+        calls = [lambda: client.put("k", 1)]
+        if result is not None:  # To a watch, that means that nothing has changed.
+            calls.append(lambda: next(client.watch("k")))
         if type(result) is not dict:
             calls += client.describe, client.stats, client.keys, lambda: client.inspect("k")
         for call in calls:

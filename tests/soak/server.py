@@ -17,9 +17,9 @@ class CountingStore(tw.Store):
         super().__init__("1GiB", keep=2)
         self._count = count
 
-    def _commit(self, key, version):
+    def _commit(self, write, version):
         self._count(version.value["number"])
-        return super()._commit(key, version)
+        return super()._commit(write, version)
 
 
 class Server(Member):
