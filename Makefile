@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 # The oldest generator that pyproject.toml's protobuf allows: newer code would not load there.
 PACKAGES_protoc := grpcio-tools==1.68.1
@@ -9,8 +10,13 @@ PACKAGES_triton := --no-deps nvidia-pytriton==0.7.0 'numpy<2'
 # This release of tritonclient holds the program perf_analyzer.
 PACKAGES_perf := --no-deps tritonclient==2.41.0 nvidia-cuda-runtime-cu12
 PACKAGES_kserve := --no-deps kserve
+# `make test` has the newest CuPy for CUDA 12, which cannot compile kernels. These are the others.
+GPU_TESTERS := hypothesis psutil pytest pytest-timeout
+PACKAGES_cupy-oldest := -e '.[cuda12]' cupy-cuda12x==14.1.0 $(GPU_TESTERS)
+PACKAGES_cupy-cuda13 := -e '.[cuda13]' 'cuda-toolkit[cudart,nvrtc]==13.*' $(GPU_TESTERS)
 
-.PHONY: probe test test-gpu lint protos check-protos check-install tools bench soak fuzz
+.PHONY: probe test test-cupy test-cupy-oldest test-cupy-cuda13 test-gpu gpu-wheels lint protos \
+	check-protos check-install tools bench soak fuzz
 
 probe: $(VENV)/has-base
 	$(BIN)/tensorwire probe
@@ -18,9 +24,23 @@ probe: $(VENV)/has-base
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest $(ARGS)
 
-# In the active environment, which must have CuPy, the test extra's packages and a GPU.
+# The GPU tests over the fake CUDA, with other builds of CuPy.
+test-cupy: test-cupy-oldest test-cupy-cuda13
+
+test-cupy-oldest test-cupy-cuda13: test-%: .venv-%/ready
+	.venv-$*/bin/python -m pytest -q --basetemp=.venv-$*/tmp tests/gpu $(ARGS)
+
+# On hardware, in the active environment. docs/gpu.md says what that needs.
 test-gpu:
-	TENSORWIRE_TEST_GPU=real $(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m tests.gpu $(ARGS)
+
+# For a GPU machine with no network: what an environment for PyTorch and CuPy is likely to lack.
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download -q -d build/gpu-wheels --only-binary=:all: \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 \
+		--platform manylinux_2_28_x86_64 \
+		grpcio grpcio-health-checking grpcio-reflection opentelemetry-api prometheus-client
 
 # mypy and import-linter find every folder of the package only in an installed copy.
 lint: $(VENV)/has-lint

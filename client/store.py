@@ -93,7 +93,7 @@ def put(
             laid_out, copy = packed
             call = new_call(UNARY, builtin.PUT_PACKED, inputs | laid_out, write.options)
             return call, copy and functools.partial(_copy_and_call, copy, call)
-        upload = Upload(value)
+        upload = Upload(value) if lane is None else Upload(value, lane.max_memory)
         inputs["size"] = upload.size
         if upload.is_small:
             inputs["items"] = list(upload.items())

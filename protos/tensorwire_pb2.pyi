@@ -377,14 +377,16 @@ class GpuTest(_message.Message):
     def __init__(self, block: _Optional[int] = ..., process: _Optional[bytes] = ..., pid_namespace: _Optional[int] = ...) -> None: ...
 
 class GpuAnswer(_message.Message):
-    __slots__ = ("block", "pattern", "refusal")
+    __slots__ = ("block", "pattern", "refusal", "is_lasting")
     BLOCK_FIELD_NUMBER: _ClassVar[int]
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    IS_LASTING_FIELD_NUMBER: _ClassVar[int]
     block: int
     pattern: bytes
     refusal: str
-    def __init__(self, block: _Optional[int] = ..., pattern: _Optional[bytes] = ..., refusal: _Optional[str] = ...) -> None: ...
+    is_lasting: bool
+    def __init__(self, block: _Optional[int] = ..., pattern: _Optional[bytes] = ..., refusal: _Optional[str] = ..., is_lasting: bool = ...) -> None: ...
 
 class SlotDescriptor(_message.Message):
     __slots__ = ("address", "secret")

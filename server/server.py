@@ -57,6 +57,7 @@ class Server:
         self._options, self._address = merged, settings.address
         self._service.budget.limit, self._service.info = settings.max_memory, settings.info
         self._store_methods.store = settings.store
+        self._service.has_store = settings.store is not None
 
     def _take_seat(self, seat: Seat) -> None:
         """Become one of several workers. Only before `start`, and after `configure`."""

@@ -32,6 +32,7 @@ class Service:
         self.loop = Loop()
         self.metrics: Metrics | None = None
         self.sessions: dict[bytes, tuple[str, Session]] = {}  # Of the shm lane, with their peers.
+        self.has_store = False
         self.info: Mapping[str, Any] = {}
         self._methods: dict[str, Method] = {}
         self.add_builtin(builtin.DESCRIBE, self._describe)
@@ -58,6 +59,11 @@ class Service:
     def own_methods(self) -> dict[str, Method]:
         methods = list(self._methods.items())
         return {name: method for name, method in methods if not name.startswith(builtin.PREFIX)}
+
+    def has_use_for_gpu(self) -> bool:
+        """False if every tensor that a client sends will be moved to the host."""
+        forms = [method.form for method in self.own_methods().values()]
+        return self.has_store or not forms or not all(form.on_host for form in forms)
 
     def _stats(self) -> dict[str, Any]:
         sessions = list(self.sessions.values())

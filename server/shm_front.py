@@ -85,6 +85,7 @@ class ShmFront(SocketFront):
                 limit, forget = self.service.budget.limit // 2, partial(self._sessions.pop, key)
                 session = Session(ours, uid, limit, forget)
                 session.borrowed.passes_on = session.same_user
+                session.ipc.has_use_for_gpu = self.service.has_use_for_gpu
                 self._sessions[key] = peer, session
                 handshake.welcome(key)
                 handshake.send_socket(theirs)

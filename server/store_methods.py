@@ -15,8 +15,6 @@ from .store import Store
 from .stream import Stream
 from .writes import Write
 
-_HANDLES = Form("tensor")
-
 
 def _is_size(number: object) -> bool:
     return isinstance(number, int) and 0 <= number < 1 << 63
@@ -26,6 +24,8 @@ class StoreMethods:
     def __init__(self, service: Service) -> None:
         self.store: Store | None = None
         self._service = service
+        handles = Form("tensor")
+        handles.audience = object()  # So that GPU tensors can be kept where they arrive.
         for name, function in {
             builtin.PUT: self._put,
             builtin.PUT_PIECES: self._put_pieces,
@@ -38,7 +38,7 @@ class StoreMethods:
             builtin.WATCH: self._watch,
             builtin.NEXT_CHANGE: self._next_change,
         }.items():
-            service.add_builtin(name, function, _HANDLES)
+            service.add_builtin(name, function, handles)
         service.add_builtin(builtin.PUT_PACKED, self._put_packed)
 
     @property

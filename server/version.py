@@ -11,18 +11,25 @@ import numpy as np
 from ..transport import dtypes, state_dicts
 from ..transport.device import CPU
 from ..transport.errors import InvalidArgumentError
-from ..transport.gpu.copies import assign, moved
-from ..transport.gpu.exports import GPU_ALIGNMENT
-from ..transport.gpu.shared import SharedGpu
+from ..transport.gpu.copies import Pair, copy_all, moved
+from ..transport.gpu.pool import padded, shaped
+from ..transport.gpu.shared import SharedGpu, take_over
 from ..transport.limits import SMALL, MiB, check_tensor_count
 from ..transport.memo import cached_property
-from ..transport.memory.copying import Copy, copy_all
 from ..transport.memory.vault import VAULT_FROM, Tenancy, Vaults
 from ..transport.packed import Packed
 from ..transport.resident import InGpu, InVault, Resident
 from ..transport.tensor import view_of
 from ..transport.tree import Path, map_tensors
-from ..transport.view import View, aligned_empty, count_elements, parse_shape, raw_bytes, split
+from ..transport.view import (
+    View,
+    address,
+    aligned_empty,
+    count_elements,
+    parse_shape,
+    raw_bytes,
+    split,
+)
 
 _GPU_CHUNK = 64 * MiB
 _PER_NODE = 64
@@ -59,15 +66,27 @@ class Builder:
         self._gpus: dict[int, tuple[SharedGpu, int]] = {}
         self._unfilled: View | None = None  # Flat, the rest of the last tensor.
         self._like: int | None = None
-        self._copies: list[Copy] = []
+        self._copies: list[Pair] = []
+        self._on_gpu = False
         self._copies_of: Counter[int] = Counter()
 
     def add(self, pieces: Any) -> None:
         try:
-            for tensor, shape, like in pieces:
-                view = view_of(tensor)
+            pieces = [
+                (view_of(tensor), shape if shape is None else parse_shape(shape), like)
+                for tensor, shape, like in pieces
+            ]
+            kept = take_over(
+                view
+                for view, shape, like in pieces
+                if view.device.index is not None and shape == view.array.shape and like is None
+            )
+            for view, shape, like in pieces:
+                if kept and (place := kept.pop(address(view.array), None)):
+                    self._keep(view, *place)
+                    continue
                 if shape is not None:
-                    self._begin(view, parse_shape(shape))
+                    self._begin(view, shape)
                     self._like = like
                 self._write(view)
         except (TypeError, ValueError, IndexError):
@@ -75,13 +94,25 @@ class Builder:
         self._flush()
 
     def _flush(self) -> None:
-        copy_all(self._copies, sum(source.nbytes for _, source in self._copies))
+        copy_all(self._copies)
         self._copies.clear()
 
-    def _begin(self, first: View, shape: tuple[int, ...]) -> None:
+    def _check_next(self) -> None:
         if self._unfilled is not None:
             raise InvalidArgumentError("a tensor of the put is incomplete")
         check_tensor_count(len(self._tensors) + 1)
+
+    def _keep(self, view: View, shared: SharedGpu, offset: int) -> None:
+        """A whole tensor, in the GPU memory that it arrived in."""
+        self._check_next()
+        self._charge(view.array.nbytes)
+        kept = View(view.array, view.dtype, view.device)
+        kept.weak = view.weak
+        self._tensors.append(InGpu(kept, shared, offset))
+        self._on_gpu = True
+
+    def _begin(self, first: View, shape: tuple[int, ...]) -> None:
+        self._check_next()
         dtype, size = first.dtype, count_elements(shape) * first.dtype.itemsize
         if not dtype.itemsize:
             self._charge(sum(map(len, first.array.ravel())) + 8 * first.array.size)
@@ -102,11 +133,11 @@ class Builder:
     ) -> Resident:
         if (device := first.device.index) is not None:
             shared, offset = self._gpus.get(device, (None, 0))
-            if shared is None or offset + size >= shared.size:
-                shared, offset = SharedGpu(device, max(size, min(self.nbytes, _GPU_CHUNK), 1)), 0
-            self._gpus[device] = shared, offset + size + -size % GPU_ALIGNMENT
-            array = np.ndarray(shape, dtype.numpy, shared.view().array, offset)
-            return InGpu(View(array, dtype, first.device), shared, offset)
+            if shared is None or offset + size >= shared.segment.size:
+                room = max(size, min(self.nbytes, _GPU_CHUNK))
+                shared, offset = SharedGpu(device, room, audience=self._vaults), 0
+            self._gpus[device], self._on_gpu = (shared, offset + padded(size)), True
+            return InGpu(shaped(shared.view(offset, size), shape, dtype), shared, offset)
         if size >= SMALL and self._vault_size >= VAULT_FROM and sys.platform == "linux":
             self._tenancy = tenancy = self._tenancy or self._vaults.open(
                 self._key, self._vault_size
@@ -124,10 +155,7 @@ class Builder:
         if rest is None or piece.dtype is not rest.dtype or count > rest.array.size:
             raise InvalidArgumentError("a piece of the put does not fit its tensor")
         target = rest.but(rest.array[:count].reshape(piece.array.shape), rest.dtype)
-        if target.device.is_cpu and piece.device.is_cpu:
-            self._copies.append((target.array, piece.array))
-        else:
-            assign(target, piece)
+        self._copies.append((target, piece))
         self._unfilled = (
             rest.but(rest.array[count:], rest.dtype) if count < rest.array.size else None
         )
@@ -152,7 +180,7 @@ class Builder:
         self._charge(strings)
         cost = max(self.nbytes, _PER_NODE * nodes + len(self._key))
         self._reserve(cost - self.nbytes)
-        return Version(value, self.nbytes, cost, bool(self._gpus))
+        return Version(value, self.nbytes, cost, self._on_gpu)
 
     def _tensor(self, number: Any, path: Path) -> Resident:
         array = view_of(number).array

@@ -145,3 +145,20 @@ def test_no_framework_is_imported_until_it_is_used(server):
         print([name for name in ("torch", "jax", "cupy", "ml_dtypes") if name in sys.modules])
     """
     assert run_script(script, server.address) == "[]"
+
+
+def test_jax_inputs_go_where_a_numpy_argument_would_unless_a_device_is_named(lane):
+    require("jax")
+    script = """
+        import jax
+        weights = jax.device_put(np.ones(1 << 16, np.float32), jax.devices()[1])
+        scale = jax.jit(lambda weights, x: weights * x)
+        server = tw.Server(":0")
+        server.method(lambda x: scale(weights, x).device.id, name="run", framework="jax")
+        server.method(lambda x: x.committed, name="placed", framework="jax", device="cpu")
+        with server, tw.connect(server.address, lane=sys.argv[1]) as client:
+            for x in (np.ones(1, np.float32), np.ones(1 << 16, np.float32)):
+                print(client.call("run", {"x": x}), client.call("placed", {"x": x}))
+    """
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    assert run_script(script, lane, env=env).split() == ["1", "True"] * 2

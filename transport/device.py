@@ -51,7 +51,9 @@ class Device:
         return f"Device({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, (Device, str)) and str(self) == str(other)
+        if isinstance(other, Device):
+            return self.index == other.index and self.kind == other.kind
+        return isinstance(other, str) and str(self) == other
 
     def __hash__(self) -> int:
         return hash(str(self))

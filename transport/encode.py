@@ -14,8 +14,9 @@ from .columns import Columns
 from .dtypes import BY_NUMPY, UINT8, Array
 from .errors import Error, InvalidArgumentError, ResourceExhaustedError
 from .frameworks import SELF_SUFFICIENT
-from .gpu.copies import GpuPart, mark
 from .gpu.devices import DEVICES
+from .gpu.events import mark
+from .gpu.staging import GpuPart
 from .layout import Layout
 from .limits import MAX_VALUES, Tally, check_header
 from .loan import Loan

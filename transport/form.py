@@ -31,6 +31,7 @@ UNNAMED = _Unnamed()
 
 class Form:
     where: str | None = None  # The code that receives in this form, for live_tensors().
+    audience: object = None  # If set, GPU tensors arrive in memory that can be exported to it.
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Form:
             capable = not place.is_cpu and framework in frameworks.SELF_SUFFICIENT
             self.uploads_itself = capable and DEVICES.why_none == NO_CUPY
             if not self.uploads_itself:
-                DEVICES.resolve(place)
+                DEVICES.check(place)
         self._wrap = _wrapper(framework)
 
     def but(

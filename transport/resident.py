@@ -51,7 +51,7 @@ class InGpu(Resident):
         self._shared, self._offset = shared, offset
 
     def share(self, session: "Session", shares: dict[Any, int]) -> int:
-        slab = session.ipc.exports.lend(self._shared)
+        slab = session.ipc.exports.lend(self._shared, shares)
         return slab and slab | self._offset
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import frameworks, places, state_dicts
 from .errors import Error, InvalidArgumentError
-from .gpu.copies import mark
 from .gpu.devices import DEVICES
+from .gpu.events import mark
 from .overlap import Overlaps
 from .plan import Leaf
 from .tensor import view_of

@@ -9,7 +9,7 @@ from . import dlpack, dtypes, frameworks
 from .device import Device, DeviceLike
 from .dtypes import Array
 from .errors import InvalidArgumentError
-from .gpu import copies, cuda
+from .gpu import copies, events
 from .gpu.devices import DEVICES
 from .view import View, address, parse_shape
 
@@ -79,7 +79,8 @@ class Tensor:
         view = self._view
         if view.device.index is None or not DEVICES.uuids:
             return ()
-        return view.ready + copies.mark(view.device.index)
+        DEVICES.check(view.device)
+        return view.ready + events.mark(view.device.index)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,7 +152,7 @@ class Tensor:
         place = DEVICES.resolve(place)
         if self._host is not None and place.is_cpu:
             source = self._host
-            copies.wait_for(source.ready)
+            events.wait_for(source.ready)
         if source.device == place or (source.device.is_cpu and place == "cpu"):
             view = View(source.array, source.dtype, place, () if place.is_cpu else source.ready)
             view.origin = source.origin
@@ -165,19 +166,15 @@ class Tensor:
         """Start a copy to the host, and keep it for `to("cpu")`. Later writes do not reach it."""
         view = self._view
         if view.device.index is not None and self._host is None:
-            host = copies.allocate_like(view, DEVICES.resolve(copies.PINNED))
-            stream = copies.Stream(view.device.index, self._pending())
-            stream.pack(host, view)
-            host.ready = (stream.record(),)
-            copies.hold_back(view.device.index, host.ready)
-            self._host = host
+            DEVICES.check(view.device)
+            self._host = copies.start_download(view, view.device.index)
 
     def is_ready(self) -> bool:
         """Whether the work queued before the handle was made, and any copy to the host, is done."""
-        return all(map(cuda.is_done, self._view.ready + (self._host.ready if self._host else ())))
+        return events.are_done(self._view.ready + (self._host.ready if self._host else ()))
 
     def block_until_ready(self) -> Self:
-        copies.wait_for(self._view.ready + (self._host.ready if self._host else ()))
+        events.wait_for(self._view.ready + (self._host.ready if self._host else ()))
         return self
 
     @property
@@ -185,7 +182,7 @@ class Tensor:
         view = self._view
         if view.device.is_cpu or view.dtype.extended:
             raise AttributeError(f"{self!r} has no __cuda_array_interface__: use DLPack")
-        copies.wait_for(self._pending())
+        events.wait_for(self._pending())
         interface = view.array.__array_interface__
         pointer = interface["data"] if self.size else (0, False)
         return interface | {"data": pointer, "version": 3, "stream": None}
@@ -226,8 +223,8 @@ class Tensor:
         if view.device.index is not None and stream != -1:
             if stream == 0:
                 raise BufferError("stream 0 is ambiguous: pass 1 for the legacy default stream")
-            for event in self._pending():
-                cuda.follow(view.device.index, stream or 1, event)
+            if pending := self._pending():
+                events.hold_back(view.device.index, {stream or 1: None}, pending)
         if array is view.array:
             self._exported()
         return dlpack.export(array, view.dtype, view.device, max_version)

@@ -5,6 +5,7 @@ that tensor's number. A piece is [tensor, shape, like]. With a shape it begins t
 and with None it continues one. `like` is an earlier tensor that it may be equal to, or None.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 from . import frameworks, places
 from .encode import encode
 from .errors import InvalidArgumentError
-from .gpu.copies import mark
 from .gpu.devices import DEVICES
+from .gpu.events import mark
+from .gpu.windows import WINDOW
 from .limits import MiB
 from .loan import Loan
 from .memory.block import whole_pages
@@ -27,7 +29,11 @@ _BATCH_PIECES = 4096
 
 
 class Upload:
-    def __init__(self, value: Any) -> None:
+    """`max_memory` is the receiver's limit on the bytes of the messages that it holds."""
+
+    def __init__(self, value: Any, max_memory: float = math.inf) -> None:
+        # A GPU has no cache to suit, and each batch costs CUDA calls. So it fills a window.
+        self._gpu_batch = int(max(_BATCH, min(WINDOW, max_memory / 4)))
         self._waiting: list[tuple[Any, int | None]] = []
         self._count = 0
         self._seen: dict[Any, int] = {}
@@ -101,10 +107,11 @@ class Upload:
         for view, like in waiting:
             array = view.array
             shape: list[int] | None = list(array.shape)
-            if array.nbytes > _BATCH and array.flags.c_contiguous and view.dtype.itemsize:
+            limit = _BATCH if view.device.index is None else self._gpu_batch
+            if array.nbytes > limit and array.flags.c_contiguous and view.dtype.itemsize:
                 array = array.reshape(-1)
-            for piece in split(array, _BATCH) if view.dtype.itemsize else [array]:
-                if batch and (size + piece.nbytes > _BATCH or len(batch) >= _BATCH_PIECES):
+            for piece in split(array, limit) if view.dtype.itemsize else [array]:
+                if batch and (size + piece.nbytes > limit or len(batch) >= _BATCH_PIECES):
                     yield {"pieces": batch}
                     batch, size = [], 0
                 batch.append([view.but(piece, view.dtype), shape, like])

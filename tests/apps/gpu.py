@@ -2,9 +2,10 @@
 
 import numpy as np
 import tensorwire as tw
+from tensorwire.transport.gpu import cuda, ipc
 from tensorwire.transport.gpu.devices import DEVICES
 
-from ..gpu import rig
+from ..gpu import fake, rig
 from . import basic
 
 
@@ -18,6 +19,7 @@ def register(server):
         return str(tw.Tensor(value).device)
 
     server.method(where)
+    server.method(lambda value: {where(t): None for t in value.values()}, name="where_all")
     server.method(where, name="where_on_host", device="cpu")
     if DEVICES.uuids:
         server.method(where, name="where_on_gpu", device="gpu")
@@ -49,5 +51,18 @@ def register(server):
         return rig.used()
 
     @server.method
-    def stats():
-        return dict(rig.standin.stats)
+    def counters():
+        return dict(fake.counters())
+
+    @server.method
+    def spoil_proofs(how):
+        """Raise what no CUDA call is expected to, or never answer."""
+        if how == "raise":
+            cuda.open_import = lambda device, handle: (0x80).to_bytes(signed=True)
+        else:
+            ipc.Ipc._answer = lambda self, test: None
+
+    server.method(fake.fail, name="fail_in_cuda")
+    server.method(rig.shorten_idle_period)
+    server.method(rig.contexts)
+    server.method(tw.memory_stats)

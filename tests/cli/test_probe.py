@@ -14,6 +14,7 @@ from tensorwire.client.probe_report import Probe, Workload
 from tensorwire.transport import builtin
 from tensorwire.transport.deadline import NEVER
 
+from ..gpu import fake
 from ..harness import GiB, ServerProcess, run_script
 from ..hosts import as_root, hosts, needs
 from .shell import fails, on_terminal, own_port, run, succeeds
@@ -160,6 +161,8 @@ def test_at_a_fixed_rate_a_slow_call_counts_against_those_behind_it():
 
 def test_a_device_is_checked_and_used():
     assert "is not a device" in fails(2, "probe", "--device", "tpu")
+    if reason := fake.why_not():
+        pytest.skip(reason)
     script = """
         from tests.gpu import rig
         from tensorwire.cli.main import app

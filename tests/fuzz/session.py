@@ -5,6 +5,8 @@ import fcntl
 import os
 import socket
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import tensorwire as tw
@@ -22,7 +24,7 @@ from tensorwire.transport.memory.block import BORROWED, FIRST_LENT, ON_GPU, SEGM
 from tensorwire.transport.packed import pack
 from tensorwire.transport.steward import STEWARD
 
-from ..gpu import rig, standin
+from ..gpu import fake, rig
 from ..harness import KiB, MiB, descriptors, eventually
 from . import wire
 from .mutation import serialized
@@ -33,20 +35,21 @@ _MAX_SEGMENT = 1 << 36
 _SLAB = 2 * MiB
 
 
-def _require(condition, rule):
-    assert condition, rule
-
-
 def _open_import(device, handle):
     """The peer is in this process, where no real handle would open. Even ones are taken."""
     if handle[-1] % 2:
         raise tw.Error("CUDA: invalid handle")
-    allocation = standin._Allocation(device, _SLAB)
-    allocation.close_file()
-    return allocation.pointer, _SLAB
+    return cuda.allocate(device, _SLAB, pinned=False), _SLAB
 
 
-standin.require, cuda.open_import = _require, _open_import
+@contextlib.contextmanager
+def _handles_that_open():
+    """Also fails if the fake CUDA has seen a violation."""
+    before = fake.counters()["violations"]
+    close_import = partial(cuda.free, pinned=False)
+    with mock.patch.multiple(cuda, open_import=_open_import, close_import=close_import):
+        yield
+    assert fake.counters()["violations"] == before
 
 
 @dataclass
@@ -211,7 +214,8 @@ def seeds():
 
 def run(case):
     STEWARD.start()
-    before = descriptors(os.getpid())
-    for step in case:
-        step.run()
-    eventually(lambda: descriptors(os.getpid()) <= before)
+    before = descriptors(os.getpid()) - fake.descriptors()
+    with _handles_that_open():
+        for step in case:
+            step.run()
+    eventually(lambda: descriptors(os.getpid()) - fake.descriptors() <= before)

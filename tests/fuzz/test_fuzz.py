@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..gpu import fake
 from ..harness import run_script
 from . import TARGETS
 
@@ -18,6 +19,8 @@ def findings(target, folder, count=500, fault=""):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_mutated_inputs_are_decoded_or_refused(target, tmp_path):
+    if target == "session" and (reason := fake.why_not()):
+        pytest.skip(reason)
     assert findings(target, tmp_path) == ""
 
 

@@ -1,4 +1,4 @@
-"""What no stand-in can show: the real frameworks and their allocators."""
+"""What no fake can show: the real frameworks and their allocators."""
 
 import pytest
 
@@ -45,7 +45,7 @@ def test_jax(server, lane):
         print(back.device.platform, host.device.platform, bool((back == sent).all()))
     """
     env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    assert run_script(script, server.address, lane, env=env) == "gpu cpu True"
+    assert run_script(script, server.address, lane, env=env) == "gpu gpu True"
 
 
 def test_managed_memory(server, lane):

@@ -6,7 +6,7 @@ import tensorwire as tw
 from tensorwire.transport.deadline import NEVER
 
 from ..harness import MiB, assert_same, echo, eventually, random_bytes, served
-from . import rig
+from . import fake, rig
 
 
 def test_a_gpu_loan_moves_both_ways(client):
@@ -22,19 +22,19 @@ def test_a_gpu_loan_moves_both_ways(client):
     assert [rig.download(array).max() for array in kept] == [1, 2, 3, 4]
 
 
-@pytest.mark.skipif(rig.REAL, reason="only the stand-in counts copies")
+@rig.only_fake
 def test_by_cuda_ipc_a_loan_is_not_copied_and_its_memory_is_reused():
     with served("shm", "gpu") as (_, client):
         pool = client._endpoint.lane(NEVER).session.ipc.exports
+        before = fake.counters()
         for _ in range(6):
-            before = rig.standin.stats["device"]
-            assert (
-                client.call("where", {"value": client.loan(MiB, "int8", device="cuda")}) == "cuda:0"
-            )
-            assert rig.standin.stats["device"] == before
+            loan = client.loan(MiB, "int8", device="cuda")
+            assert client.call("where", {"value": loan}) == "cuda:0"
             eventually(lambda: not any(slab.blocks for slab in pool._slabs.values()))
-        stats = client.call("stats")
-        assert (stats.get("device", 0), stats["opened"]) == (0, 2)  # The test slab, and the loan's.
+        theirs = client.call("counters")
+        assert fake.counters()["bytes between GPUs"] == before["bytes between GPUs"]
+        assert "bytes between GPUs" not in theirs
+        assert theirs["cuIpcOpenMemHandle_v2"] == 2  # The test slab, and the loan's.
 
 
 def test_the_store_keeps_gpu_tensors_and_loads_them_in_place(client, key):
@@ -47,7 +47,7 @@ def test_the_store_keeps_gpu_tensors_and_loads_them_in_place(client, key):
     with rig.side_stream():
         rig.slowly(into["a"], 7)  # It must not land after the new values.
         client.get(key, into=into)
-    rig.cuda.synchronize(0)
+    rig.runtime.deviceSynchronize()
     assert all(np.array_equal(rig.download(into[name]), hosts[name]) for name in hosts)
     assert rig.download(client.get(key, select={"b": np.s_[:, 1]})["b"]).tolist() == [1, 4]
     rig.write(client.get(key)["b"], np.zeros((2, 3), np.int64))

@@ -23,9 +23,7 @@ from ..harness import (
 )
 from ..hosts import as_root
 from ..peers.rogue import refusal
-from . import rig
-
-counts_copies = pytest.mark.skipif(rig.REAL, reason="only the stand-in counts copies")
+from . import fake, rig
 
 
 def test_it_is_chosen_with_no_setting(shm):
@@ -33,24 +31,29 @@ def test_it_is_chosen_with_no_setting(shm):
     assert shm.explain().endswith("cuda-ipc: in use")
 
 
-@counts_copies
+@rig.only_fake
 def test_a_value_larger_than_the_pool_never_touches_the_host():
     host = random_bytes(exports.POOL_LIMIT + 45 * MiB)
     with served("shm", "gpu") as (_, client):
         echo(client, rig.upload(host[:1]))
-        before = rig.standin.stats.copy(), client.call("stats")
-        assert np.array_equal(rig.download(echo(client, rig.upload(host))), host)
-        for earlier, now in zip(before, (rig.standin.stats, client.call("stats")), strict=True):
-            assert now["host"] == earlier["host"]
-            assert now["exported"] - earlier["exported"] <= exports.POOL_LIMIT
+        array = rig.upload(host)
+        before = fake.counters(), client.call("counters")
+        back = echo(client, array)
+        for earlier, now in zip(before, (fake.counters(), client.call("counters")), strict=True):
+            assert now["bytes through the host"] == earlier["bytes through the host"]
+        assert np.array_equal(rig.download(back), host)
+        assert (
+            sum(client.call("memory_stats")["pools"]["gpu_export"].values()) <= exports.POOL_LIMIT
+        )
 
 
-@counts_copies
+@rig.only_fake
 def test_slabs_are_opened_once_and_given_back_when_idle():
     with served("shm", "gpu") as (_, client):
+        client.call("shorten_idle_period")
         for _ in range(20):
             echo(client, [rig.upload(np.arange(1000))] * 300)
-        assert client.call("stats")["opened"] <= 3
+        assert client.call("counters")["cuIpcOpenMemHandle_v2"] <= 3
         eventually(lambda: client.call("used") == 0, timeout=30)
         assert rig.download(echo(client, rig.upload(np.arange(3)))).tolist() == [0, 1, 2]
 
@@ -95,13 +98,15 @@ def test_gpu_memory_levels_off_when_one_of_two_receivers_is_killed():
         if not rig.REAL:
             client.close()
             with tw.connect(server.address) as last:
-                eventually(lambda: last.call("stats")["exported"] == 0)
+                eventually(
+                    lambda: not any(last.call("memory_stats")["pools"]["gpu_export"].values())
+                )
 
 
-@counts_copies
+@rig.only_fake
 def test_a_full_gpu_is_an_error_and_the_next_call_works():
-    with served("shm", "gpu", env={"GPU_CAPACITY": str(20 * MiB)}) as (_, client):
-        with pytest.raises(tw.ResourceExhaustedError, match=r'inputs\["value"\]: CUDA: out of'):
+    with served("shm", "gpu", env={"FAKE_CUDA_CAPACITY": str(20 * MiB)}) as (_, client):
+        with pytest.raises(tw.ResourceExhaustedError, match=r'inputs\["value"\]: CUDA: .*out of'):
             echo(client, rig.upload(random_bytes(30 * MiB)))
         assert rig.download(echo(client, rig.upload(np.arange(2)))).tolist() == [0, 1]
 
@@ -189,16 +194,3 @@ def test_a_client_without_cuda_gets_host_tensors_and_says_why(server, driver, re
     assert first == "[2 2 2] host False"
     assert explanation.startswith(f"cuda-ipc: not used: {reason}")
     assert error.startswith(f"cannot use cuda: {reason}")
-
-
-@counts_copies
-def test_the_stand_in_has_the_signatures_of_the_real_module():
-    script = """
-        import inspect
-        from tests.gpu import standin
-        for name in standin.replaced():
-            real, fake = (inspect.signature(getattr(m, name)) for m in (standin.cuda, standin))
-            assert list(real.parameters) == list(fake.parameters), name
-        print(len(standin.replaced()))
-    """
-    assert int(run_script(script)) > 15

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import tensorwire as tw
-from tensorwire.transport.gpu import cuda
 
 from . import rig
 
@@ -51,21 +50,22 @@ def test_a_handle_waits_for_the_work_that_was_queued_before_it():
 def test_the_host_copy_is_of_the_value_when_it_was_started():
     array = rig.upload(np.zeros(4))
     tensor = tw.Tensor(array)
+    tensor.to("cpu_pinned")  # Allocating pinned memory for the first time may wait for the GPU.
     rig.slowly(array, 1)
     tensor.copy_to_host_async()
     assert not tensor.is_ready()
     rig.slowly(array, 2)
-    cuda.synchronize(0)
+    rig.runtime.deviceSynchronize()
     assert tensor.to("cpu").numpy().tolist() == [1] * 4
     assert tensor.to("cpu").same_memory(tensor.to("cpu"))
 
 
 def test_dlpack_orders_the_consumers_stream():
-    array, consumer = rig.upload(np.zeros(4)), cuda.new_stream(0)
+    array, consumer = rig.upload(np.zeros(4)), rig.side_stream()
     with rig.side_stream():
         rig.slowly(array, 1)
         capsule = tw.Tensor(array).__dlpack__(stream=consumer.ptr)
-    cuda.wait(cuda.record(0, consumer.ptr))
+    consumer.synchronize()
     assert rig.download(array).tolist() == [1] * 4
     assert tw.Tensor(capsule).data_ptr == array.data.ptr
     with pytest.raises(BufferError, match="stream 0"):

@@ -1,5 +1,6 @@
 """The promises, for GPU tensors, on every lane."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,15 +8,13 @@ import numpy as np
 import pytest
 import tensorwire as tw
 from tensorwire.transport import dtypes
-from tensorwire.transport.gpu import cuda
+from tensorwire.transport.gpu.copies import Stream
 from tensorwire.transport.gpu.devices import DEVICES
 from tensorwire.transport.gpu.pool import POOL
 from tensorwire.transport.view import address
 
 from ..harness import MiB, ServerProcess, assert_same, echo, random_bytes, served
 from . import rig
-
-two_gpus = pytest.mark.skipif(len(DEVICES.uuids) < 2, reason="it needs two GPUs")
 
 
 def test_pooled_arrays_and_slices_keep_their_own_values(client):
@@ -135,7 +134,7 @@ def test_producers_of_either_protocol_are_waited_for(client):
                 "data": (array.data.ptr, False),
                 "shape": array.shape,
                 "typestr": "<i8",
-                "stream": cuda.current_stream(0),
+                "stream": rig.cupy.cuda.get_current_stream().ptr,
             }
 
     for wrap in (ByDlpack, ByInterface, tw.Tensor):
@@ -156,15 +155,21 @@ def test_a_result_is_copied_before_the_turn_passes_on(client):
         assert list(pool.map(work, range(4))) == [(fill, fill) for fill in range(4)]
 
 
-def test_memory_is_not_reused_under_a_kernel_that_still_reads_it(client):
-    copy = rig.empty((70 * MiB,), np.uint8)
-    received = echo(client, np.full(70 * MiB, 1, np.uint8), device="cuda")
-    with rig.side_stream() as stream:
+@pytest.mark.parametrize("stream", ["default", "receiving", "sending"])
+def test_memory_is_not_reused_under_a_kernel_that_still_reads_it(client, stream):
+    size, side = 70 * MiB, rig.side_stream()
+    copy = rig.empty((size,), np.uint8)
+    with side if stream == "receiving" else contextlib.nullcontext():
+        received = echo(client, np.full(size, 1, np.uint8), device="cuda")
+    with contextlib.nullcontext() if stream == "default" else side:
+        if stream == "sending":
+            echo(client, copy[:1])
         rig.slowly(copy, received)
     del received
-    later = echo(client, np.full(70 * MiB, 2, np.uint8), device="cuda")
-    cuda.wait(cuda.record(0, stream.ptr))
-    assert (rig.download(copy).max(), rig.download(later).min()) == (1, 2)
+    for _ in range(6):  # Enough for the pool to stop growing, and wait for that memory.
+        assert rig.download(echo(client, np.full(size, 2, np.uint8), device="cuda")).min() == 2
+    rig.runtime.deviceSynchronize()
+    assert rig.download(copy).max() == 1
 
 
 def test_what_was_received_outlives_its_sender(lane):
@@ -185,7 +190,7 @@ def test_a_receiver_without_the_gpu_gets_host_tensors(lane):
         assert reason in client.explain().splitlines()[-1]
 
 
-@two_gpus
+@rig.two_gpus
 def test_gpus_are_matched_by_uuid(lane):
     first, second = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
     arrays = [rig.upload(np.arange(4) + device, device) for device in (0, 1)]
@@ -198,3 +203,53 @@ def test_gpus_are_matched_by_uuid(lane):
         back = echo(client, arrays)
         assert [array.device.id for array in back] == [1, 1]
         assert [rig.download(array)[0] for array in back] == [0, 1]
+
+
+@rig.two_gpus
+def test_into_fills_a_tensor_on_a_gpu_that_is_not_the_current_one(client):
+    host = random_bytes(80 * MiB)
+    for value in (host, rig.upload(host)):
+        into = rig.empty(host.shape, host.dtype, 1)
+        echo(client, value, into=into)
+        assert np.array_equal(rig.download(into), host)
+
+
+def test_many_tensors_of_odd_sizes_keep_their_own_bytes(client, key):
+    sizes = np.random.default_rng(0).choice([0, 1, 255, 256, 4097, 70_001, 900_000], 200)
+    hosts = {f"t{n}": random_bytes(size, n) for n, size in enumerate(sizes)}
+    value = {name: rig.upload(host) for name, host in hosts.items()}
+    client.put(key, value)
+    results = echo(client, value), echo(client, hosts, device="cuda"), client.get(key)
+    for result in (*results, client.get(key, copy=False)):
+        assert all(np.array_equal(rig.download(result[name]), hosts[name]) for name in hosts)
+
+
+def test_filling_slices_of_a_received_tensor_leaves_what_is_between_them(client):
+    whole = echo(client, np.zeros(1024, np.uint8), device="cuda")
+    ones = rig.upload(np.ones(100, np.uint8))
+    echo(client, [ones, ones], into=[whole[:100], whole[256:356]])
+    assert np.flatnonzero(rig.download(whole)).tolist() == [*range(100), *range(256, 356)]
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_into_writes_only_the_elements_of_a_strided_target(client, monkeypatch, has_kernels):
+    monkeypatch.setattr(Stream, "has_kernels", has_kernels)
+    for change in (lambda a: a.T, lambda a: a[::-2, 1::3], lambda a: a[1:, 5]):
+        expected = np.zeros((300, 200), np.float32)
+        whole, part = rig.upload(expected), change(expected)
+        part[...] = np.arange(part.size).reshape(part.shape)
+        for value in (part, rig.upload(part)):
+            rig.write(whole, np.zeros_like(expected))
+            echo(client, value, into=change(whole))
+            assert np.array_equal(rig.download(whole), expected)
+        assert np.array_equal(echo(client, change(whole), device="cpu"), part)
+
+
+def test_a_kernel_changes_the_layout_where_cupy_can_compile_one(shm):
+    try:
+        rig.upload(np.zeros((2, 2))).T.copy()
+    except Exception as error:
+        pytest.skip(f"CuPy cannot compile kernels here: {type(error).__name__}")
+    host = np.arange(6).reshape(2, 3)
+    assert np.array_equal(rig.download(echo(shm, rig.upload(host).T)), host.T)
+    assert Stream.has_kernels

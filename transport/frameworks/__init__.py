@@ -26,6 +26,9 @@ class Adapter(Protocol):
     def to_gpu(self, tensor: Any, device: Device | None) -> Any:
         """With no device, the tensor stays on the host if the framework has no GPU."""
 
+    def default_device(self) -> Device:
+        """Only JAX has this: where a tensor from a GPU arrives when no device is named."""
+
 
 # The adapter's name is the framework's module. These are the types that it takes.
 TYPES = {
@@ -58,11 +61,3 @@ def viewer(candidate: object) -> Callable[[Any], View] | None:
     if (framework := framework_of(candidate)) is None:
         return protocols.viewer(candidate)
     return by_type(_VIEWERS, candidate, adapter(framework).view)
-
-
-def current_streams(device: int) -> list[int]:
-    """Beside CuPy's. JAX has none: its arrays are waited for."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return []
-    return [torch.cuda.current_stream(device).cuda_stream]

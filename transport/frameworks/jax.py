@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from .. import dlpack, dtypes
-from ..device import Device
+from ..device import CPU, Device
 from ..view import View
 
 
@@ -40,6 +40,8 @@ def _wrap(view: View) -> Any:
         )
     if view.device.index is None:
         array = view.array
+        if not view.committed:  # As a NumPy argument would be, so that it follows the model.
+            return jax.device_put(array)
         if array.flags.carray and array.size and not view.dtype.extended:
             return jax.dlpack.from_dlpack(array)  # It takes a third less time.
         return jax.device_put(array, jax.local_devices(backend="cpu")[0])
@@ -48,15 +50,28 @@ def _wrap(view: View) -> Any:
     return jax.dlpack.from_dlpack(view)
 
 
+def default_device() -> Device:
+    """JAX commits an array on GPU memory to that GPU, which is harmless only if it has no other.
+
+    Otherwise the tensor arrives on the host, and JAX places it from there.
+    """
+    if jax.default_backend() != "gpu" or jax.device_count() > 1:
+        return CPU
+    default = jax.config.jax_default_device
+    if getattr(default, "platform", default) == "cpu":
+        return CPU
+    return Device((2, jax.local_devices()[0].local_hardware_id))
+
+
 def to_host(tensor: Any) -> Any:
     return np.asarray(tensor)
 
 
 def to_gpu(tensor: Any, device: Device | None) -> Any:
-    if device is None and jax.default_backend() != "gpu":
-        return tensor
+    if device is None:
+        return tensor  # It is on JAX's default device already.
     try:
-        gpu = jax.local_devices(backend="gpu")[(device and device.index) or 0]
+        gpu = jax.local_devices(backend="gpu")[device.index or 0]
     except (IndexError, RuntimeError) as error:
         raise dtypes.cannot_convert("a host tensor", f"JAX on {device}: {error}") from None
     return jax.device_put(tensor, gpu).block_until_ready()

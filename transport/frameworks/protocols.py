@@ -7,9 +7,8 @@ from .. import dlpack, dtypes
 from ..device import Device
 from ..gpu import cuda
 from ..gpu.devices import DEVICES
+from ..gpu.events import mark_streams
 from ..view import View, parse_shape
-
-_LEGACY_STREAM = 1
 
 
 def viewer(candidate: object) -> Callable[[Any], View] | None:
@@ -30,7 +29,7 @@ def view_dlpack(producer: Any) -> View:
     where = getattr(producer, "__dlpack_device__", None)
     if where is None or Device(tuple(where())).is_cpu:
         return view_capsule(dlpack.request(producer, None))
-    return _after(view_capsule(dlpack.request(producer, _LEGACY_STREAM)), _LEGACY_STREAM)
+    return _after(view_capsule(dlpack.request(producer, cuda.LEGACY_STREAM)), cuda.LEGACY_STREAM)
 
 
 def view_cuda_array(producer: Any) -> View:
@@ -38,9 +37,8 @@ def view_cuda_array(producer: Any) -> View:
     if interface.get("mask") is not None:
         raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
     pointer, readonly = interface["data"]
-    device = DEVICES.resolve(Device("cuda"))
-    if pointer:
-        device = Device((2, cuda.device_of(pointer)))
+    DEVICES.check(Device("cuda"))
+    device = Device((2, cuda.device_of(pointer) if pointer else DEVICES.current()))
     strides = interface.get("strides")
     layout = parse_shape(interface["shape"]), strides and tuple(strides)
     memory = dlpack.Memory(
@@ -51,5 +49,5 @@ def view_cuda_array(producer: Any) -> View:
 
 def _after(view: View, stream: int | None) -> View:
     if stream is not None and view.device.index is not None and DEVICES.uuids:
-        view.ready = (cuda.record(view.device.index, stream),)
+        view.ready = mark_streams(view.device.index, {stream: None})
     return view

@@ -1,57 +1,72 @@
 """GPU memory that peers use in place: loans, and what a store keeps."""
 
-import functools
-import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from .. import dtypes, forks
-from ..device import Device
-from ..dlpack import Memory
-from ..errors import Error
-from ..limits import MiB
-from ..steward import STEWARD
+from ..finalizers import when_gone
 from ..view import View
-from ..workers import WORKERS
-from . import cuda
-
-MIN_SLAB = 2 * MiB  # The driver would share a smaller allocation's neighbours with it.
-
-
-class _Local:
-    """Owns the views of this process, so that it can be told when they have all gone."""
-
-    def __init__(self, shared: "SharedGpu") -> None:
-        self.shared = shared
+from .events import USER_STREAMS, Streams, current_streams
+from .pool import POOL, Owner, padded
+from .quarantine import QUARANTINE
+from .threads import on_gpu_thread
 
 
 class SharedGpu:
-    """One allocation. It is freed when no view has it, and no session that exported it."""
+    """One segment. It goes back to the pool when no view has it, and no session that exported it.
 
-    def __init__(self, device: int, size: int, for_loans: bool = False) -> None:
-        STEWARD.start()
-        self.for_loans = for_loans
-        self.device, self.size = device, size + -size % MIN_SLAB
-        self.pointer, self.handle = cuda.export(device, self.size)
-        self._local: weakref.ref[_Local] | None = None
-        free = functools.partial(WORKERS.start, functools.partial(_free, device, self.pointer))
-        self._finalizer = weakref.finalize(self, STEWARD.soon, free)
-        self._finalizer.atexit = False
-        forks.in_child(self, lambda shared: shared._finalizer.detach())
+    `audience` stands for the peers that may be given it.
+    """
 
-    @property
-    def has_views(self) -> bool:
-        return self._local is not None and self._local() is not None
+    @on_gpu_thread
+    def __init__(self, device: int, size: int, audience: object) -> None:
+        self.segment = segment = POOL.allocate_exported(size, device, audience)
+        when_gone(self, POOL.release, segment, 0, segment.size)
+        self.views: list[None] = []  # An entry for each that lives, or is in quarantine.
+        self.is_fresh = False  # It has one message's tensors, which nobody else was given.
 
-    def view(self) -> View:
-        """All of its bytes."""
-        local = (self._local and self._local()) or _Local(self)
-        self._local = weakref.ref(local)
-        place = Device((2, self.device))
-        return View.of(Memory(self.pointer, (self.size,), None, dtypes.UINT8, place, False, local))
+    def view(self, offset: int, size: int) -> View:
+        segment = self.segment
+        owner = Owner(self, segment.pointer + offset, size)
+        when_gone(owner, QUARANTINE.add, segment.context, size, self._forget_view)
+        self.views.append(None)
+        return owner.view(segment.device)
+
+    def _forget_view(self) -> None:
+        del self.views[-1:]
 
 
-def _free(device: int, pointer: int) -> None:
-    try:
-        cuda.synchronize(device)
-        cuda.free_export(device, pointer)
-    except Error:  # CUDA has failed, and its memory is lost anyway.
-        pass
+def take_over(tensors: Iterable[View]) -> dict[int, tuple[SharedGpu, int]]:
+    """For a store that would keep these tensors where they arrived, and not copy them.
+
+    Gives the memory and offset of each that it may keep, by address. They must be most of their
+    segment, since they keep all of it.
+    """
+    found: dict[SharedGpu, list[Owner]] = defaultdict(list)
+    for tensor in tensors:
+        owner = Owner.of_whole(tensor.array) if tensor.array.flags.c_contiguous else None
+        if owner and isinstance(shared := owner.allocation, SharedGpu) and shared.is_fresh:
+            found[shared].append(owner)
+    places: dict[int, tuple[SharedGpu, int]] = {}
+    for shared, owners in found.items():
+        shared.is_fresh, segment = False, shared.segment
+        if 4 * sum(owner.size for owner in owners) >= 3 * segment.size:
+            places |= {o.pointer: (shared, o.pointer - segment.pointer) for o in owners if o.size}
+    return places
+
+
+def allocate_shared(sizes: Sequence[int], device: int, audience: object) -> list[View]:
+    """Flat bytes for each size, side by side in one SharedGpu."""
+    return _allocate_shared(sizes, device, audience, current_streams(device))
+
+
+@on_gpu_thread
+def _allocate_shared(
+    sizes: Sequence[int], device: int, audience: object, streams: Streams
+) -> list[View]:
+    USER_STREAMS.add(device, streams)
+    shared, offset, views = SharedGpu(device, sum(map(padded, sizes)), audience), 0, []
+    for size in sizes:
+        views.append(shared.view(offset, size))
+        offset += padded(size)
+    shared.is_fresh = True
+    return views

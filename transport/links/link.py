@@ -1,7 +1,7 @@
 """What every link does, whatever carries its bytes."""
 
 from collections import deque
-from contextlib import closing
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...protos import tensorwire_pb2 as pb
@@ -10,7 +10,7 @@ from ..deadline import Deadline
 from ..dtypes import UINT8, Array
 from ..errors import Error, UnavailableError
 from ..form import Form
-from ..gpu.copies import assign, fill
+from ..gpu.staging import in_runs
 from ..head import Head
 from ..memory.block import FLAGS, Budget, whole_pages
 from ..memory.private import PRIVATE
@@ -50,7 +50,7 @@ class Link:
     def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
         """Decide where the parts go. Afterwards only `message.unsent()` reads their tensors."""
         if message.parts:
-            message.body, message.parts = Body(message.parts), ()
+            message.body, message.parts = Body(in_runs(message.parts)), ()
 
     def send(self, message: Message, deadline: Deadline) -> None:
         """When this ends, nothing reads the message's tensors. After an error, close the link."""
@@ -77,9 +77,20 @@ class Link:
                 live.label_all(parts, plan, form.where)
             return plan.build(parts, None if form.is_plain else form.present)
         placement = Placement(plan.leaves, plan.root, form)
-        self._claim(head, parts, placement, budget, deadline)
-        live.label_all(parts, plan, form.where, placement.filled)
-        return placement.finish(plan.build(parts, placement.present, placement.placed))
+        if self._blocks:
+            placement.lent = self._lent_parts()
+        try:
+            self._claim(head, parts, placement, budget, deadline)
+            live.label_all(parts, plan, form.where, placement.filled)
+            return placement.finish(plan.build(parts, placement.present, placement.placed))
+        except BaseException:
+            placement.abandon()
+            parts.clear()  # A debugger would crash on printing those that are on a GPU.
+            raise
+
+    def _lent_parts(self) -> Container[int]:
+        """Those of the last frame that are in the sender's own GPU memory."""
+        return ()
 
     def _claim(
         self,
@@ -114,16 +125,20 @@ class Link:
                     parts.append(PRIVATE.allocate(size, total, budget))
                     target = View(parts[-1], UINT8)
                 if in_memory:
-                    assign(target, View(self._adopt(size, total, None), UINT8))
+                    assert placement is not None
+                    source = View(self._adopt(size, total, None), UINT8)
+                    placement.arrivals.copies.append((target, source))
                     continue
                 if block:
                     windowed.append(target)
                 else:
-                    self._stream_into(target, deadline)
+                    self._stream_into(target, placement, deadline)
                 if blocks:
                     blocks.popleft()
             if windowed:
                 self._read_windows(windowed, deadline)
+            if placement is not None:
+                placement.flush()
         except BaseException as error:
             budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
@@ -138,13 +153,11 @@ class Link:
         """A number that changes by the bytes which arrive for the last frame."""
         return self._owed
 
-    def _stream_into(self, target: View, deadline: Deadline) -> None:
-        if target.device.index is None:
+    def _stream_into(self, target: View, placement: Placement | None, deadline: Deadline) -> None:
+        if placement is None or target.device.index is None:
             self._read_into(target.array.data, deadline)
-            return
-        with closing(fill(target)) as buffers:
-            for buffer in buffers:
-                self._read_into(buffer, deadline)
+        else:
+            placement.arrivals.uploads.fill(target, lambda into: self._read_into(into, deadline))
 
     def discard(self) -> None:
         """Give up the parts of the last frame that were not claimed."""

@@ -103,13 +103,12 @@ class Session(Chore):
             self.outbound.reap()
             self.lent.reap()
 
-    def attach(self, sock: socket.socket | None = None) -> None:
-        """Keep the session open: for a link's socket, or for a tensor in the peer's GPU memory."""
+    def attach(self, sock: socket.socket) -> None:
+        """Keep the session open for a link."""
         with forks.LOCK:
-            if sock is not None:
-                if self._closing:
-                    raise UnavailableError("the session has ended")
-                self._sockets.add(sock)
+            if self._closing:
+                raise UnavailableError("the session has ended")
+            self._sockets.add(sock)
             self._links += 1
 
     def detach(self) -> None:
@@ -180,13 +179,12 @@ class Session(Chore):
             if self._links or self.notices.sock.fileno() < 0:
                 return
         if not self._shut:
+            if not self.ipc.imports.close(self._advance):
+                return
             self._shut = True
             self.outbound.close()
             self.borrowed.flush()
-            try:
-                self.ipc.imports.close()
-            finally:
-                self.notices.sock.shutdown(socket.SHUT_WR)
+            self.notices.sock.shutdown(socket.SHUT_WR)
         if self._peer_shut:
             self.notices.close()
             WORKERS.start_or_run(self._end)

@@ -2,13 +2,15 @@
 
 import socket
 from array import array
+from collections.abc import Container
 from itertools import compress
 from typing import Any
 
 from ..deadline import NEVER, Deadline
 from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
-from ..gpu.copies import GpuPart, wait_for
+from ..gpu.events import wait_for
+from ..gpu.staging import GpuPart, in_runs
 from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
 from ..limits import QUICK_COPY, KiB, MiB
@@ -93,9 +95,11 @@ class ShmLink(SocketLink):
             message.inline += bytes(min(total // _BALLAST_RATIO, _MAX_BALLAST))
         message.blocks, message.parts = blocks, ()
         if streamed:
-            message.body = Body(streamed)
+            message.body = Body(in_runs(streamed))
 
     def _has_cuda_ipc(self, part: Any, deadline: Deadline) -> bool:
+        if part.device in self.session.ipc.proved:
+            return True
         if refused := self.session.ipc.why_not(part.device, deadline):
             FALLBACKS["cuda-ipc", "unproven"] += 1
         return not refused
@@ -163,22 +167,28 @@ class ShmLink(SocketLink):
     def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
         block = self._blocks[0]
         if not block & BORROWED:
-            return self._borrow_from_gpu(size, part, placement).array
+            return self._borrow_from_gpu(size, part, placement)
         self._learn_of(block)
         shared = self._borrowed.adopt(block, size, placement is not None and placement.only_reads)
         self._blocks.popleft()
         return shared
 
-    def _borrow_from_gpu(self, size: int, part: int, placement: Placement | None) -> View:
-        block, session = self._blocks[0], self.session
+    def _lent_parts(self) -> Container[int]:
+        return {part for part, block in enumerate(self._blocks, 1) if block & ON_GPU}
+
+    def _borrow_from_gpu(self, size: int, part: int, placement: Placement | None) -> Array:
+        block, imports = self._blocks[0], self.session.ipc.imports
         if not block & ON_GPU or placement is None:
             raise InvalidArgumentError("a part is unaligned, or in GPU memory without saying so")
         self._learn_of(block)
-        view = session.ipc.imports.adopt(block, size, session.detach)
-        session.attach()
+        goal, arrivals = placement.goal(placement.leaf_of(part)), placement.arrivals
+        view, is_at_home = imports.adopt(block, size, goal, arrivals.readers)
         self._blocks.popleft()
-        placement.leave_on_gpu(part, view.device)
-        return view
+        imports.release_with(view, block)
+        arrivals.after_copies = imports.check_peer
+        # A peer with another user id could change it later.
+        placement.leave_on_gpu(part, view.device, is_at_home and self.session.same_user)
+        return view.array
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
         block = self._blocks[0]

@@ -7,7 +7,7 @@ from collections import deque
 from ..deadline import Deadline
 from ..dtypes import UINT8, Array
 from ..form import Form
-from ..gpu.copies import assign, moved
+from ..gpu.copies import assign
 from ..head import Head
 from ..limits import QUICK_COPY
 from ..memory.block import BORROWED, ON_GPU
@@ -45,11 +45,11 @@ class CopyingLink(ShmLink):
                 self._blocks.append(0)
                 self._sources.append(block)
 
-    def _stream_into(self, target: View, deadline: Deadline) -> None:
+    def _stream_into(self, target: View, placement: Placement | None, deadline: Deadline) -> None:
         if self._sources and self._sources[0]:
             assign(target, View(self._next_source(target.array.nbytes), UINT8))
         else:
-            super()._stream_into(target, deadline)
+            super()._stream_into(target, placement, deadline)
             if self._sources:
                 self._sources.popleft()
         if not self._sources:
@@ -69,8 +69,7 @@ class CopyingLink(ShmLink):
         return self._inbound.without_holes(shared)
 
     def _borrow(self, size: int, part: int, placement: Placement | None) -> Array:
-        view = self._borrow_from_gpu(size, part, placement)
-        return moved(view, view.device).array
+        return self._borrow_from_gpu(size, part, placement)
 
     def discard(self) -> None:
         self._blocks += self._sources
