@@ -1,5 +1,6 @@
 """Where a tensor's memory is."""
 
+import functools
 import re
 from typing import TypeAlias
 
@@ -57,6 +58,11 @@ class Device:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+@functools.lru_cache(64)
+def gpu_device(index: int) -> Device:
+    return Device((_DLPACK["cuda"], index))
 
 
 DeviceLike: TypeAlias = Device | str | tuple[int, int]

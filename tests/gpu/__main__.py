@@ -166,7 +166,9 @@ def main():
     report.say("\n== Benchmark")
     benchmark = Step("the benchmark", "-m", "benchmarks", "--suites", "gpu")
     passed.append(show(report, benchmark, start + _ALL_SECONDS, lines=60))
-    verdict = "Everything ran and passed" if all(passed) else "Something FAILED"
+    if "skipped:" in benchmark.output and not arguments.fake:
+        passed.append(False)
+    verdict = "Nothing failed" if all(passed) else "Something FAILED, or did not run"
     report.say(f"\n{verdict}, in {time.monotonic() - start:.0f} s. All output: {arguments.log}")
     sys.exit(not all(passed))
 

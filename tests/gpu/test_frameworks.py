@@ -55,3 +55,26 @@ def test_managed_memory(server, lane):
         print(tw.connect(sys.argv[1], lane=sys.argv[2]).call("echo", {"value": cupy.arange(3)}))
     """
     assert run_script(script, server.address, lane) == "[0 1 2]"
+
+
+def test_a_torch_model_is_loaded_beside_its_captured_graph(server, lane, key):
+    script = """
+        import torch
+        from tests.gpu import rig
+        from tests.harness import eventually
+        rig.shorten_idle_period()
+        client = tw.connect(sys.argv[1], lane=sys.argv[2], framework="torch")
+        trained, model = (torch.nn.Linear(512, 512).cuda().requires_grad_(False) for _ in "ab")
+        x, graph = torch.ones(4, 512, device="cuda"), torch.cuda.CUDAGraph()
+        client.put(sys.argv[3], trained.state_dict())
+        received = client.get(sys.argv[3])
+        model(x)
+        with torch.cuda.graph(graph):
+            y = model(x)
+            del received
+            eventually(lambda: rig.holds_nothing(tw.memory_stats()))
+        client.get(sys.argv[3], into=model)
+        graph.replay()
+        print(torch.allclose(y, trained(x), atol=1e-3))
+    """
+    assert run_script(script, server.address, lane, key) == "True"

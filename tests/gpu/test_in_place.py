@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorwire as tw
 from tensorwire.transport.deadline import NEVER
+from tensorwire.transport.gpu.pool import Owner
 
 from ..harness import MiB, assert_same, echo, eventually, random_bytes, served
 from . import fake, rig
@@ -95,3 +96,20 @@ def test_targets_that_share_gpu_memory_take_only_equal_values(client):
         assert (rig.download(tied).any(), rig.download(other).any()) == (False, False)
     echo(client, [rig.upload(host + 1), rig.upload(host), host], into=[other, tied, tied])
     assert np.array_equal([rig.download(other), rig.download(tied)], [host + 1, host])
+
+
+def test_the_stores_memory_shows_a_reader_nothing_of_other_calls(server, client, key):
+    secret = rig.upload(np.full(4 * MiB, 0x55, np.uint8))
+    odd = [rig.upload(np.ones(40_001, np.uint8)) for _ in range(50)]
+    echo(client, [secret[: 2 * MiB], secret])
+    for value in (
+        odd,
+        odd[:3],
+    ):  # The store keeps the first where it arrives, and copies the other.
+        client.put(key, value)
+        with tw.connect(server.address) as reader:
+            kept = tw.Tensor(reader.get(key, copy=False)[0])
+            ((start, size),) = Owner.of_whole(kept._view.array).allocation.mappings.values()
+            whole = tw.Tensor.from_pointer(start, [size], "uint8", "cuda:0")
+            assert set(np.unique(rig.download(whole))) <= {0, 1}
+            del kept

@@ -14,6 +14,7 @@ from tensorwire.transport.gpu.pool import POOL
 from tensorwire.transport.view import address
 
 from ..harness import MiB, ServerProcess, assert_same, echo, random_bytes, served
+from ..optional import require
 from . import rig
 
 
@@ -253,3 +254,28 @@ def test_a_kernel_changes_the_layout_where_cupy_can_compile_one(shm):
     host = np.arange(6).reshape(2, 3)
     assert np.array_equal(rig.download(echo(shm, rig.upload(host).T)), host.T)
     assert Stream.has_kernels
+
+
+@rig.only_fake
+def test_jax_without_a_gpu_gets_gpu_tensors_on_its_default_device(client):
+    require("jax")
+    back = echo(client, rig.upload(np.arange(MiB, dtype=np.int32)), framework="jax")
+    assert (back.device.platform, back.committed, int(back[-1])) == ("cpu", False, MiB - 1)
+
+
+def test_threads_that_keep_and_drop_tensors_never_get_each_others_memory(client, key):
+    def work(seed):
+        random, kept, name = np.random.default_rng(seed), [], f"{key}{seed}"
+        for step in range(25):
+            sizes = random.choice([7, 5000, 300_000, 3 * MiB], random.integers(1, 6))
+            hosts = [random_bytes(size, 100 * seed + step) for size in sizes]
+            value = list(map(rig.upload, hosts))
+            if step % 3:
+                client.put(name, value)
+            got = client.get(name, copy=step % 3 == 1) if step % 3 else echo(client, value)
+            kept = [pair for pair in kept if random.random() < 0.8]
+            kept += zip(got, hosts, strict=True)
+        return all(np.array_equal(rig.download(array), host) for array, host in kept)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import dtypes
-from ..device import Device
+from ..device import gpu_device
 from ..dlpack import Memory
 from ..gpu import cuda
 from ..view import View
@@ -11,7 +11,7 @@ from ..view import View
 
 def view(tensor: Any) -> View:
     layout = tensor.shape, tensor.strides, dtypes.numeric(tensor.dtype)
-    return View.of(Memory(tensor.data.ptr, *layout, Device((2, tensor.device.id)), False, tensor))
+    return View.of(Memory(tensor.data.ptr, *layout, gpu_device(tensor.device.id), False, tensor))
 
 
 def wrap(view: View) -> Any:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from .. import dlpack, dtypes
-from ..device import CPU, Device
+from ..device import CPU, Device, gpu_device
 from ..view import View
 
 
@@ -60,7 +60,7 @@ def default_device() -> Device:
     default = jax.config.jax_default_device
     if getattr(default, "platform", default) == "cpu":
         return CPU
-    return Device((2, jax.local_devices()[0].local_hardware_id))
+    return gpu_device(jax.local_devices()[0].local_hardware_id)
 
 
 def to_host(tensor: Any) -> Any:

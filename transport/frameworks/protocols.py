@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import dlpack, dtypes
-from ..device import Device
+from ..device import Device, gpu_device
 from ..gpu import cuda
 from ..gpu.devices import DEVICES
 from ..gpu.events import mark_streams
@@ -38,7 +38,7 @@ def view_cuda_array(producer: Any) -> View:
         raise dtypes.cannot_convert("a masked array", "a tensor: send its data and its mask")
     pointer, readonly = interface["data"]
     DEVICES.check(Device("cuda"))
-    device = Device((2, cuda.device_of(pointer) if pointer else DEVICES.current()))
+    device = gpu_device(cuda.device_of(pointer) if pointer else DEVICES.current())
     strides = interface.get("strides")
     layout = parse_shape(interface["shape"]), strides and tuple(strides)
     memory = dlpack.Memory(

@@ -12,7 +12,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from .. import dtypes
-from ..device import Device
+from ..device import Device, gpu_device
 from ..dtypes import DType
 from ..errors import Error, InvalidArgumentError
 from ..view import ALIGNMENT, Origin, View
@@ -119,7 +119,7 @@ def view(tensor: Any) -> View:
         return _resolved(tensor)
     found = View(array.view(dtype.numpy) if dtype.extended else array, dtype)
     if not on_host:
-        found.device = Device((2, tensor.get_device()))
+        found.device = gpu_device(tensor.get_device())
     found.origin = origin
     return found
 

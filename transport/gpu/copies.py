@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ..device import Device
+from ..device import Device, gpu_device
 from ..errors import Error
 from ..memory import copying
 from ..view import View, address, aligned_empty
@@ -111,7 +111,7 @@ class Stream:
         """The view if it is on this GPU, or else room for it here."""
         if view.device.index == self.device:
             return view
-        here = Device((2, self.device))
+        here = gpu_device(self.device)
         self._scratch.append(POOL.allocate_scratch(view.array.nbytes, here, self.device))
         return shaped(self._scratch[-1], view.array.shape, view.dtype)
 

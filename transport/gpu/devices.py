@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ..device import Device
+from ..device import Device, gpu_device
 from ..errors import Error, UnsupportedError
 from . import cuda
 from .threads import on_gpu_thread
@@ -68,7 +68,7 @@ class Devices:
             return device
         index = self.uuids.index(origin) if origin in self.uuids else self.current()
         self._chosen.add(index)
-        return Device((2, index))
+        return gpu_device(index)
 
     def reader_of(self, device: int, target: int | None) -> int:
         """The GPU whose context is to open another process's memory on `device`.
@@ -80,7 +80,7 @@ class Devices:
             if reader == device or cuda.can_access_peer(reader, device):
                 return reader
         if candidates:
-            raise Error("the GPUs that it uses have no peer access to the sender's GPU")
+            raise UnsupportedError("the GPUs that it uses have no peer access to the sender's GPU")
         return device
 
     def connect(self, device: int, peer: int) -> None:

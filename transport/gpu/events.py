@@ -53,7 +53,11 @@ def current_streams(device: int) -> Streams:
         # PyTorch never destroys its own streams. It numbers any other by its handle.
         is_foreign = stream.stream_id == stream.cuda_stream
         streams.append((stream.cuda_stream, None if is_foreign else stream))
-    return {_nameable(handle): owner for handle, owner in streams}
+    found = {handle: owner for handle, owner in streams if handle > _PER_THREAD_STREAM}
+    if defaults := [handle for handle, _ in streams if handle <= _PER_THREAD_STREAM]:
+        # The legacy stream needs remembering only where it stands for a per-thread one.
+        found[cuda.LEGACY_STREAM] = _PER_THREAD_STREAM in defaults or None
+    return found
 
 
 def mark(device: int) -> tuple[Event, ...]:
@@ -145,7 +149,7 @@ class UserStreams:
         with self._lock:
             known = self._streams[device]
             for stream, owner in streams.items():
-                if owner is not None and stream != cuda.LEGACY_STREAM:
+                if owner is not None:
                     known.pop(stream, None)
                     known[stream] = owner
             for stream in list(known)[:-_REMEMBERED_STREAMS]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...protos import tensorwire_pb2 as pb
 from .. import forks, usage
-from ..device import Device
+from ..device import gpu_device
 from ..errors import ResourceExhaustedError
 from ..limits import MiB
 from ..memory.block import ON_GPU, SEGMENT_SHIFT
@@ -115,7 +115,7 @@ class Exports(Chore):
                 return False
             self._growing += size
         try:
-            segment = new_segment(Device((2, device)), device, size, audience=self._notices)
+            segment = new_segment(gpu_device(device), device, size, audience=self._notices)
             with self._lock:
                 slab = self._announce(segment, None)
             if slab is None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ...protos import tensorwire_pb2 as pb
-from ..device import Device
-from ..errors import Error, InvalidArgumentError, UnavailableError
+from ..device import Device, gpu_device
+from ..errors import Error, InvalidArgumentError, UnavailableError, UnsupportedError
 from ..finalizers import when_gone
 from ..memory.block import FLAGS, OFFSET_MASK, SEGMENT_SHIFT
 from ..memory.inbound import MAX_REPORTS
@@ -24,8 +24,6 @@ from .exports import MAX_SLABS
 from .pool import GPU_ALIGNMENT, Owner, padded
 from .quarantine import QUARANTINE
 from .threads import in_background, on_gpu_thread
-
-NOT_VISIBLE = "the sender's GPU is not visible"
 
 _Mappings = dict[
     int, tuple[int, int]
@@ -43,7 +41,7 @@ class _Slab:
     @property
     def device(self) -> int:
         if self.uuid not in DEVICES.uuids:
-            raise UnavailableError(DEVICES.why_none or NOT_VISIBLE)
+            raise UnsupportedError(DEVICES.why_none or "the sender's GPU is not visible")
         return DEVICES.uuids.index(self.uuid)
 
     def reader_for(self, target: int | None) -> int:
@@ -124,7 +122,7 @@ class Imports:
         start, limit = slab.mappings[reader]
         if offset + size > limit or offset % GPU_ALIGNMENT:
             raise InvalidArgumentError("a part reaches past its slab of GPU memory")
-        return Owner(slab, start + offset, size).view(Device((2, reader))), reader == slab.device
+        return Owner(slab, start + offset, size).view(gpu_device(reader)), reader == slab.device
 
     def release_with(self, view: View, block: int) -> None:
         """Give the block back once a view from `adopt` has gone, and kernels are done with it."""
@@ -175,6 +173,6 @@ class Imports:
 
         A tensor that is used in place keeps its slab open, and so the session.
         """
-        self._on_closed = on_closed if self._unclosed else list
+        self._on_closed = on_closed
         self._slabs.clear()
         return not self._unclosed

@@ -21,7 +21,7 @@ from ..view import View
 from .copies import assign
 from .devices import DEVICES
 from .exports import Exports
-from .imports import NOT_VISIBLE, Imports
+from .imports import Imports
 from .threads import LOG, in_background, on_gpu_thread
 
 _PATTERN = 64
@@ -56,8 +56,8 @@ class _Proof:
     verdict: Task[str] = field(default_factory=Task)
 
     def conclude(self, fault: str, is_lasting: bool = False) -> None:
-        if fault and not is_lasting:
-            self.repeat_at = monotonic() + self.pause
+        if fault:
+            self.repeat_at = monotonic() + (_LONGEST_PAUSE if is_lasting else self.pause)
         if fault and fault != self.earlier_fault:
             log = LOG.info if is_lasting else LOG.warning
             log("tensors on cuda:%d go through the host: %s", self.device, fault)
@@ -125,7 +125,7 @@ class Ipc:
     def _challenge(self, proof: _Proof) -> None:
         test = pb.GpuTest(process=_PROCESS.token, pid_namespace=_pid_namespace())
         if (taken := self.exports.take(proof.device, _PATTERN, self)) is None:
-            raise Error("it is out of memory")
+            raise Error("it is out of memory, or the peer is not listening")
         test.block, block = taken
         try:
             pattern = View(np.frombuffer(proof.pattern, np.uint8), UINT8)
@@ -145,11 +145,12 @@ class Ipc:
         elif len(self._answering) >= _MAX_ANSWERING:
             answer.refusal = "too many tests are running"
         else:
+            self._answering.append(None)
             try:
                 in_background(self._answer, test)
-                self._answering.append(None)
                 return
             except Error as error:
+                del self._answering[-1:]
                 answer.refusal = str(error)
         self._notices.send(gpu=pb.GpuNotice(answer=answer))
 
@@ -163,7 +164,7 @@ class Ipc:
             answer.pattern = pattern.array.tobytes()
         except Exception as error:
             answer.refusal = _describe(error)
-            answer.is_lasting = isinstance(error, UnsupportedError) or str(error) == NOT_VISIBLE
+            answer.is_lasting = isinstance(error, UnsupportedError)
             if type(error) is Error and test.pid_namespace != _pid_namespace():
                 answer.refusal += " (it is in a separate PID namespace: share one)"
                 answer.is_lasting = True

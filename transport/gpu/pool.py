@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import forks, usage
-from ..device import Device
+from ..device import Device, gpu_device
 from ..dtypes import UINT8, Array, DType
 from ..errors import ResourceExhaustedError
 from ..finalizers import when_gone
@@ -175,7 +175,7 @@ class Pool(Chore):
     def allocate_exported(self, size: int, gpu: int, audience: object) -> Segment:
         """All of one segment, until the caller releases that. No other audience has had it."""
         size, tidy = whole_units(size or 1), partial(self._tidy, size)
-        return self._take(Device((2, gpu)), gpu, size, size, tidy, audience)[0]
+        return self._take(gpu_device(gpu), gpu, size, size, tidy, audience)[0]
 
     def _tidy(self, wanted: int) -> None:
         """Before the pool grows by `wanted` bytes, take back what can be had."""

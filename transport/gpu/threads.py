@@ -8,11 +8,12 @@ thread, the bookkeeping that is done here is never left half finished.
 
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
-from ..errors import Error
+from ..errors import Error, UnavailableError
 from ..interrupts import insist, is_nested, nested
 from ..steward import STEWARD
 from ..tasks import Task, settle
@@ -38,6 +39,8 @@ class Job(Generic[T]):
     def start(self) -> None:
         if is_nested():  # The step could wait for ever for the lock that this thread holds.
             raise nested()
+        if sys.is_finalizing():  # No other thread runs any more.
+            raise UnavailableError("cannot use the GPU while the interpreter is shutting down")
         STEWARD.start()
         _THREADS.start(self._run)
 
