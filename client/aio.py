@@ -7,12 +7,13 @@ from typing import Any, Self, Unpack
 from ..transport import builtin
 from ..transport.address import DEFAULT
 from ..transport.builtin import expect
+from ..transport.interrupts import insist
 from ..transport.waits import outcome, outlast
 from ..transport.workers import WORKERS, run_by
 from . import store
-from .aio_streams import AsyncDuplex, AsyncResults, complete, off_loop, start
+from .aio_streams import AsyncDuplex, AsyncResults, admit, complete, off_loop, start
 from .aio_watch import AsyncWatch
-from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
+from .base import BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
 from .settings import Addresses, ConnectOptions
 
@@ -20,34 +21,12 @@ from .settings import Addresses, ConnectOptions
 class Client(BaseClient):
     """Made by `connect`. It has the blocking client's methods, for one event loop at a time."""
 
-    _loop: asyncio.AbstractEventLoop | None = None
-
-    async def _take_place(self, call: Call) -> asyncio.Semaphore:
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            self._loop, self._places = loop, asyncio.Semaphore(MAX_IN_FLIGHT)
-        places = self._places
-        try:
-            if places.locked():
-                await asyncio.wait_for(places.acquire(), call.deadline.remaining())
-            else:
-                await places.acquire()
-        except BaseException as error:
-            if isinstance(error, TimeoutError):
-                call.expire()
-            call.close()
-            raise
-        return places
-
     async def call(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Any:
         """Run a method with `inputs` as its keyword arguments, and return its result."""
         return await self._complete(self._new_call(UNARY, method, inputs, options))
 
     async def _complete(self, call: Call) -> Any:
-        places = await self._take_place(call)
-        try:
-            return await complete(call)
-        finally:
-            places.release()
+        return await complete(call, self._admission)
 
     async def submit(
         self, method: str, inputs: Inputs = None, **options: Unpack[Options]
@@ -55,21 +34,17 @@ class Client(BaseClient):
         """Send a call, and return a task for its result. The inputs may then be overwritten."""
         call = self._new_call(UNARY, method, inputs, options)
         call.outlives_inputs = True
-        places = await self._take_place(call)
-
-        def finish(_: object = None) -> None:
-            call.close()  # A task that is cancelled before it begins runs none of its code.
-            places.release()
-
         try:
+            await admit(call, self._admission)
             await start(call)
+            call.let_go()
+            task = asyncio.create_task(complete(call))
+            # A task that is cancelled before it begins runs none of its code.
+            task.add_done_callback(lambda _: call.close())
+            return task
         except BaseException:
-            finish()
+            insist(call.close)
             raise
-        call.let_go()
-        task = asyncio.create_task(complete(call))
-        task.add_done_callback(finish)
-        return task
 
     def stream(
         self, method: str, inputs: Inputs = None, **options: Unpack[Options]

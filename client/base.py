@@ -1,27 +1,26 @@
 """What the blocking and the asyncio client share: all that needs no waiting."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import errors
+from ..transport import errors, forks
 from ..transport.deadline import CURRENT
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, InvalidArgumentError
+from ..transport.finalizers import when_gone
 from ..transport.form import Form
 from ..transport.keywords import check_keywords
 from ..transport.loan import Loan
 from ..transport.steward import STEWARD
+from ..transport.workers import shielded
+from .admission import Admission
 from .call import Call, Inputs, Options
 from .lanes import LANES
 from .patience import patiently
 from .route import Route
 from .router import Router, StoreRoute
 from .settings import Addresses, ConnectOptions, Settings
-
-# Each call in flight has a socket, and a thread at the server. One more waits for its place.
-MAX_IN_FLIGHT = 256
 
 Servers = tuple[Settings, ...]
 
@@ -33,7 +32,8 @@ class BaseClient:
         self._endpoint = Router(servers)
         self._store_route = StoreRoute(self._endpoint)
         self._abandoned_writes: dict[bytes, None] = {}  # Their ids, oldest first.
-        weakref.finalize(self, STEWARD.soon, self._endpoint.close).atexit = False
+        self._admission = forks.in_child(Admission(), Admission.__init__)
+        when_gone(self, STEWARD.soon, self._endpoint.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -81,7 +81,7 @@ class BaseClient:
     def gpu_lane(self) -> str:
         """How GPU tensors travel: "cuda-ipc", or through the "host". Asking may start CUDA."""
         deadline = CURRENT.get()
-        why_not = self._endpoint.last_lane(deadline).why_no_cuda_ipc(deadline)
+        why_not = shielded(self._endpoint.last_lane(deadline).why_no_cuda_ipc, deadline)
         return "host" if why_not else "cuda-ipc"
 
     def lanes(self) -> dict[str, str]:
@@ -90,7 +90,7 @@ class BaseClient:
         asked = lane.setup.settings.lane
         other = f"{lane.name} is faster" if asked == "auto" else f'lane="{asked}" was asked for'
         reasons = {name: lane.setup.reasons.get(name, other) for name in LANES}
-        return reasons | {lane.name: "", "cuda-ipc": lane.why_no_cuda_ipc(CURRENT.get())}
+        return reasons | {lane.name: "", "cuda-ipc": shielded(lane.why_no_cuda_ipc, CURRENT.get())}
 
     def explain(self) -> str:
         """A line for each lane, and each replica: that it is in use, or why it is not."""

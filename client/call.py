@@ -1,16 +1,15 @@
 """One call from the caller's side. Every interface is built from these steps."""
 
-import copy
-import struct
-import threading
-from collections.abc import Iterable, Mapping
-from typing import Any, Final, TypedDict
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from threading import RLock, get_ident
+from typing import Any, Final
 
 from ..protos import tensorwire_pb2 as pb
-from ..transport import errors, places, tracing
-from ..transport.deadline import CURRENT, NEVER
-from ..transport.device import DeviceLike
-from ..transport.encode import encode, plain_key
+from ..transport import errors, forks, places
+from ..transport.deadline import NEVER, Deadline
+from ..transport.encode import encode
 from ..transport.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -21,66 +20,59 @@ from ..transport.errors import (
 )
 from ..transport.form import Form
 from ..transport.head import Head
-from ..transport.keywords import check_keywords
-from ..transport.limits import MAX_OPTIONS, MiB, default_max_memory, format_size
+from ..transport.interrupts import (
+    insist,
+    is_interrupt,
+    is_nested,
+    nested,
+    on_main_thread,
+    owns,
+    raise_if_interrupt,
+    release,
+)
+from ..transport.limits import default_max_memory, format_size
 from ..transport.links.link import Link
-from ..transport.live import TRACKING, where
-from ..transport.memory.block import Budget
-from ..transport.message import Message, Part
-from ..transport.outline import write_key
+from ..transport.memory.budget import Budget
+from ..transport.message import Message
 from ..transport.shortage import no_memory
-from ..transport.targets import Targets
+from ..transport.workers import WORKERS, clean_up, shielded
 from .lanes.lane import Lane
+from .request import Inputs as Inputs
+from .request import Options as Options
+from .request import Request
 from .route import Route
 
-END: Final = object()
+END: Final = object()  # In place of a stream's item: there are no more.
+LATE: Final = object()  # Likewise: none came in time, and the stream goes on.
 UNARY, STREAM, DUPLEX = pb.CALL_KIND_UNSPECIFIED, pb.CALL_KIND_STREAM, pb.CALL_KIND_DUPLEX
 
 _BUDGET = Budget(default_max_memory())
-_NOT_IN_TAIL = {"framework", "device", "into", "timeout"}
-# A tail with only a timeout. Protobuf merges it with the other, and takes longer to write it.
-_TIMEOUT = struct.Struct("<3sd")
-_TIMEOUT_START = pb.Frame(request=pb.Request(timeout=1)).SerializeToString()[:-8]
-_LARGEST_SPARE = 64 * MiB
 _LAST_ITEM = pb.Frame(item=pb.Item(last=True)).SerializeToString()
 
-Inputs = Mapping[str, Any] | None
+
+def cancelled(cause: str) -> Error:
+    return errors.of_call(CancelledError(cause, may_have_run=True))
 
 
-def _copy_of(part: Part) -> Part:
-    """A part with a `home` needs none: it is a loan, which its sender has given up."""
-    return Part(part.size, [(offset, array.copy()) for offset, array in part.pieces])
+class Call(Request):
+    """After `start` comes `receive`, until the call has `ended`; any error ends it.
 
-
-class Options(TypedDict, total=False):
-    timeout: float | None
-    """Seconds for the whole call or stream."""
-    outputs: Iterable[str | int] | None
-    """The keys to keep of a mapping result. The rest is never sent."""
-    framework: str | None
-    device: DeviceLike | None
-    into: Any
-    """Tensors to write the result to, placed as in the result. They are returned in it."""
-    metadata: Mapping[str, str] | None
-    request_id: str | None
-
-
-class Call:
-    """Making one takes the inputs apart, on the caller's thread, without I/O.
-
-    Then come `start`, and `receive` until the call has `ended`; any error ends it. One other
-    thread may `send` meanwhile, and any may `cancel`.
+    One other thread may `send` meanwhile, and any may `cancel` or `close`. An interrupt in any of
+    these steps abandons the call: its link is dropped unread, and its lane is not used again.
     """
 
     link: Link | None = None
     ended = False
+    failure: Error | None = None  # A stream that has failed must never look as if it had ended.
     owner: object = None  # What would close the connection if it were dropped.
     outlives_inputs = False  # Like a stream, it will be told to `let_go`.
+    on_end: "Callable[[Call], object] | None" = None  # It may be called more than once.
+    before_closing: Callable[[], object] | None = None  # Set while an event loop has the socket.
+    backlog: deque[Any] | None = None  # Items that were read to find out why a stream had ended.
     _lane: Lane | None = None
-    _span: tracing.Span | None = None
-    _tail: pb.Frame | None = None
-    _sending: "threading.Lock | None" = None
-    _cancelled = _is_spare = False
+    _sending: "RLock | None" = None
+    _receiver = _sender = 0  # The threads that are in a step.
+    _cancelled = False
     _attempts = _sent = _received = 0
     _queued = 0.0
 
@@ -94,82 +86,76 @@ class Call:
         options: Options,
     ) -> None:
         self._route = route
-        self._method = method
-        self._kind = kind
-        self.form = form
-        self.deadline = CURRENT.get()
-        self._guard = threading.Lock()  # Keeps `cancel` off a link that has gone back to its lane.
-        try:
-            if options:
-                self._take_options(options)
-            self.request: Message | None = self._encode(inputs)
-        except Error as error:
-            error.from_call = True
-            raise
-        except MemoryError as error:
-            raise errors.of_call(no_memory("client", error)) from None
-        if TRACKING.on:
-            self.form = copy.copy(self.form)
-            self.form.where = where()
+        self._lock = RLock()  # For every step but `send`.
         if kind == DUPLEX:
-            self._sending = threading.Lock()
-        if tracing.is_wanted():
-            self._span = tracing.Span(method)
-            self._tail = self._tail or pb.Frame()
-            self._tail.request.trace.MergeFrom(pb.TraceContext(**self._span.headers()))
+            self._sending = RLock()
+        Request.__init__(self, form, kind, method, inputs, options)
 
-    def _take_options(self, options: Options) -> None:
-        self.deadline = self.deadline.within(options.get("timeout"))
-        if len(options) == 1 and "timeout" in options:
-            return
-        check_keywords(options, Options)
-        if (into := options.get("into")) is not None and not isinstance(into, Targets):
-            into = Targets(into)
-        self.form = self.form.but(options.get("framework"), options.get("device"), into)
-        if options.keys() <= _NOT_IN_TAIL:
-            return
-        self._tail = pb.Frame()
+    def run(self, step: Callable[[], Any], timeout: float = -1) -> Any:
+        """Run one of the private steps, or give LATE if another thread's takes too long."""
+        thread = get_ident()
+        if self._receiver == thread or is_nested():
+            raise nested()
         try:
-            if (request_id := options.get("request_id")) is not None:
-                self._tail.request.id = request_id
-            if metadata := options.get("metadata"):
-                self._tail.request.metadata.update(metadata)
-        except (TypeError, ValueError, AttributeError):
-            raise InvalidArgumentError(
-                "request_id, and the keys and values of metadata, must be text"
-            ) from None
-        if (outputs := options.get("outputs")) is not None:
-            if isinstance(outputs, str | bytes) or not isinstance(outputs, Iterable):
-                raise InvalidArgumentError("outputs must be a list of names")
-            self._tail.request.outputs.SetInParent()
-            for key in outputs:
-                write_key(self._tail.request.outputs.items.add(), plain_key(key))
+            if not self._lock.acquire(True, timeout):
+                return LATE
+            try:
+                self._receiver = thread
+                return step()
+            finally:
+                self._receiver = 0
+                self._lock.release()
+        except BaseException:
+            insist(self.abandon)
+            raise
 
-    def _encode(self, inputs: Inputs) -> Message:
-        if not isinstance(self._method, str):
-            raise InvalidArgumentError(f"the method's name must be text, not {self._method!r}")
-        if inputs is None:
-            inputs = {}
-        elif type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise InvalidArgumentError(
-                f"inputs must map names to values, but it is a {type(inputs).__name__}"
-            )
-        return encode(("inputs", self._method, self._kind, self.form.on_host), inputs)
+    def abandon(self) -> None:
+        """Call this after any exception. It does nothing if the call has dealt with that."""
+        thread = get_ident()
+        release(forks.LOCK)
+        if self._receiver == thread:
+            self._receiver = 0
+        release(self._lock)
+        if self.failure is None:
+            if self._sender == thread:
+                self._sender = 0
+            if self._sending is not None:
+                release(self._sending)
+            if self.before_closing is not None and on_main_thread():
+                self.before_closing()
+            shielded(self._abandon)
+
+    def _abandon(self) -> None:
+        self.cancel()
+        with self._lock:
+            link, self.link = self.link, None
+            if (lane := self._lane) is not None and (self in lane.busy or lane.retired):
+                self._outwait_sender(link)
+                lane.abandon(self, link)
+            self._finish(self.failure or cancelled("the call was interrupted"))
 
     def complete(self) -> Any:
         """The whole of a call with one response, or what is left of it."""
+        return self.run(self._complete)
+
+    def _complete(self) -> Any:
         while True:
             if self.link is None:
-                self.start()
-            head = self.receive_head()
+                self._start()
+            head = self._receive_head()
             if head is not None:
-                return self.receive_value(head)
+                return self._receive_value(head)
 
     def start(self, eager: bool = False) -> bool:
         """Send the request, again if it provably never arrived.
 
         With `eager`, do so only if that cannot block, and say whether it was done.
         """
+        return bool(self.run(partial(self._start, eager)))
+
+    def _start(self, eager: bool = False) -> bool:
+        if self.ended:  # Another thread was first.
+            raise errors.summary(self.failure or cancelled("the call has ended"))
         while True:
             try:
                 return self._attempt(eager)
@@ -180,11 +166,18 @@ class Call:
     def _attempt(self, eager: bool) -> bool:
         assert self.request is not None
         message, deadline = self.request, self.deadline
-        self._lane = None
-        lane = self._route.ready_lane() if eager else self._route.lane(deadline)
-        if lane is None:
-            return False
-        self._lane = lane
+        while True:
+            self._lane = None
+            lane = self._route.ready_lane() if eager else self._route.lane(deadline)
+            if lane is None:
+                return False
+            self._lane = lane
+            lane.busy.add(self)  # From here on the lane cannot end.
+            if not lane.retired:
+                break
+            if not lane.spoiled:  # If it is, another thread's call was interrupted just now.
+                raise UnavailableError("the connection has ended")
+            lane.give(self, None, False)
         if message.nbytes > lane.max_memory:
             raise ResourceExhaustedError(
                 f"the inputs take {format_size(message.nbytes)}, and the server's "
@@ -192,11 +185,10 @@ class Call:
             )
         if self._tail is not None or deadline is not NEVER:
             message.tail = self._write_tail()
-        link = lane.take_idle() if eager else lane.take(deadline)
+        self.link = link = lane.take_idle() if eager else lane.take(deadline)
         if link is None:
+            self._release(reusable=False)
             return False
-        with self._guard:
-            self.link = link
         if self._cancelled:
             raise CancelledError("the call was cancelled")
         link.two_way = self._kind == DUPLEX
@@ -212,37 +204,50 @@ class Call:
             self._keep_spare()
         return True
 
-    def _keep_spare(self) -> None:
-        """Copy the request, so that another replica can take it if this one is just stopping."""
-        request = self.request
-        if self._is_spare or request is None or request.nbytes > _LARGEST_SPARE:
-            return
-        if all(part.home or type(part) is Part for part in request.parts):  # Not on a GPU.
-            request.parts = [part if part.home else _copy_of(part) for part in request.parts]
-            self._is_spare = True
+    def receive(self, patience: Deadline = NEVER) -> Any:
+        """The next value of a stream, END or LATE."""
+        if patience is NEVER:
+            return self.run(self._receive)
+        return self.run(partial(self._receive_within, patience), _seconds(patience))
 
-    def _write_tail(self) -> bytes:
-        deadline = self.deadline
-        data = b"" if self._tail is None else self._tail.SerializeToString()
-        if len(data) > MAX_OPTIONS:
-            raise ResourceExhaustedError(
-                f"metadata and outputs are over the limit of {format_size(MAX_OPTIONS)}"
-            )
-        remaining = deadline.remaining()
-        if remaining == 0 or deadline.is_cancelled is not None:
-            deadline.check()
-        return data if remaining is None else data + _TIMEOUT.pack(_TIMEOUT_START, remaining)
+    def _receive(self) -> Any:
+        if self.backlog:
+            return self.backlog.popleft()
+        if self.failure is not None:
+            raise errors.summary(self.failure)
+        return END if self.ended else self._complete()
 
-    def let_go(self) -> None:
-        """The inputs are the caller's again: only a request that is a copy can be repeated."""
-        if self.request is not None and self.request.parts and not self._is_spare:
-            self.request = None
+    def _receive_within(self, patience: Deadline) -> Any:
+        return self._receive() if self._wait(patience) else LATE
 
-    def receive(self) -> Any:
-        """The next value of a stream, or END."""
-        return END if self.ended else self.complete()
+    def wait(self) -> None:
+        """Wait until `receive` has something to read, and write to no target meanwhile."""
+        self.run(partial(self._wait, NEVER))
 
-    def receive_head(self) -> Head | None:
+    def _wait(self, patience: Deadline) -> bool:
+        if self.link is not None and not self.backlog:
+            try:
+                self.link.wait(self.deadline.within(patience.remaining()))
+            except Error as error:  # Any other fault is met again by `_receive`, and ends the call.
+                raise_if_interrupt(error)
+                if isinstance(error, DeadlineExceededError) and patience.at < self.deadline.at:
+                    return False
+        return True
+
+    def receive_now(self) -> tuple[bool, Any]:
+        """(False, the next value) if it is all there. Otherwise (True, the step that is left)."""
+        outcome: tuple[bool, Any] = self.run(self._receive_now)
+        return outcome
+
+    def _receive_now(self) -> tuple[bool, Any]:
+        link: Any = self.link
+        if link is None or not link.has_header() or (head := self._receive_head()) is None:
+            return True, self.receive
+        if link.is_light(head, self.form):
+            return False, self._receive_value(head)
+        return True, partial(self.run, partial(self._receive_value, head))
+
+    def _receive_head(self) -> Head | None:
         """None if the request never reached a handler, and must be started again."""
         link = self.link
         assert link is not None
@@ -263,9 +268,9 @@ class Call:
                 return None
             raise
 
-    def receive_value(self, head: Head) -> Any:
-        link = self.link
-        assert link is not None
+    def _receive_value(self, head: Head) -> Any:
+        if (link := self.link) is None:  # Another thread has closed the call between two steps.
+            raise errors.summary(self.failure or cancelled("the call has ended"))
         try:
             if head.root == "result":
                 value = link.recv_value(head, self.form, _BUDGET, self.deadline)
@@ -306,11 +311,26 @@ class Call:
 
     def send(self, item: Message, eager: bool = False) -> bool:
         """False if it was not sent. Unless `eager`, the call is then over: `receive` says why."""
+        if self._sender == get_ident() or is_nested():
+            raise nested()
+        try:
+            return self._send(item, eager)
+        except BaseException as error:
+            if is_interrupt(error):
+                insist(self.abandon)
+            elif isinstance(error, Error):
+                error.may_have_run = error.from_call = True
+            elif isinstance(error, MemoryError):
+                raise errors.of_call(no_memory("client", error, may_have_run=True)) from None
+            raise
+
+    def _send(self, item: Message, eager: bool) -> bool:
         assert self._sending is not None
         if not self._sending.acquire(blocking=not eager):
             return False
         link, self.request = self.link, None
         try:
+            self._sender = get_ident()
             if link is None or link.hung_up():
                 return False
             if not eager:
@@ -319,21 +339,33 @@ class Call:
                 return False
             self._sent += item.nbytes
             return True
-        except UnavailableError:
-            return False
         except BaseException as error:
+            if isinstance(error, UnavailableError) and not is_interrupt(error):
+                return False
             if link is not None:
                 link.abort()  # A frame may be half written.
-            if isinstance(error, Error):
-                error.may_have_run = error.from_call = True
-            elif isinstance(error, MemoryError):
-                raise errors.of_call(no_memory("client", error, may_have_run=True)) from None
             raise
         finally:
+            self._sender = 0
             self._sending.release()
 
+    def explain_end(self) -> None:
+        """The other side has ended. Its last items stay for the reader, and the cause is raised."""
+        if self.form.into is not None:  # Reading ahead would write over the item that the user has.
+            raise errors.summary(self.failure or cancelled("the stream has ended: recv() says why"))
+        self.run(self._read_ahead)
+        raise errors.summary(self.failure or cancelled("the stream has ended"))
+
+    def _read_ahead(self) -> None:
+        self.backlog = self.backlog or deque()
+        while not self.ended:
+            if (value := self._complete()) is not END:
+                self.backlog.append(value)
+
     def _fail(self, error: BaseException, may_have_run: bool, answered: bool = False) -> bool:
-        """Returns whether to start again. If not, the call has ended."""
+        """Returns whether to start again. If not, the call has ended, or `run` will abandon it."""
+        if is_interrupt(error):
+            return False
         lane = self._lane
         lost = isinstance(error, UnavailableError) and not (answered and may_have_run)
         # A link also breaks when either side gives its call up, which says nothing of the lane.
@@ -348,13 +380,11 @@ class Call:
         if isinstance(error, Error):
             error.may_have_run, error.from_call = may_have_run, True
             if given_up and not answered:
-                cause = "the call was cancelled" if self._cancelled else "the client is closed"
-                self._finish(CancelledError(cause))
-                raise errors.of_call(CancelledError(cause, may_have_run=may_have_run)) from None
+                cause = "the client is closed" if self._route.closed else "the call was cancelled"
+                raise self._ended_by(CancelledError(cause, may_have_run=may_have_run)) from None
             if lost and not answered and self.deadline.is_over():
-                self._finish(DeadlineExceededError("the timeout passed"))
                 late = DeadlineExceededError if self.deadline.remaining() == 0 else CancelledError
-                raise errors.of_call(late(str(error), may_have_run=may_have_run)) from None
+                raise self._ended_by(late(str(error), may_have_run=may_have_run)) from None
             if (
                 lane
                 and not answered
@@ -362,42 +392,73 @@ class Call:
             ):
                 address = lane.setup.settings.address
                 error.args = (f"calling {places.quote(self._method)} on {address}: {error}",)
-        self._finish(error)
         if isinstance(error, MemoryError):
-            raise errors.of_call(no_memory("client", error, may_have_run)) from None
+            raise self._ended_by(no_memory("client", error, may_have_run)) from None
+        self._finish(error)
         return False
 
+    def _ended_by(self, error: Error) -> Error:
+        self._finish(errors.of_call(error))
+        return error
+
     def _release(self, reusable: bool) -> None:
-        with self._guard:
-            link, self.link = self.link, None
-        if link is not None and self._lane is not None:
+        # `cancel` sets its flag and then looks for the link. Here the order is the other way
+        # round, so a link that it may abort never goes back to its lane.
+        link, self.link = self.link, None
+        if self._lane is not None:
             if self._sending is not None:
-                link.abort()
-                with self._sending:  # The link must not close under a sender.
-                    pass
-            self._lane.give(link, reusable and not self._cancelled)
+                self._outwait_sender(link)
+            self._lane.give(self, link, reusable and not self._cancelled)
+
+    def _outwait_sender(self, link: Link | None) -> None:
+        if link is not None and self._sending is not None:
+            link.abort()
+            with self._sending:  # The link must not close under a sender.
+                pass
 
     def _finish(self, error: BaseException | None) -> None:
         self.ended, self.request, self.owner = True, None, None
+        if self.on_end is not None:
+            self.on_end(self)
         if self._span is not None:
             span, self._span = self._span, None
             lane = "" if self._lane is None else self._lane.name
             span.end(lane, self._sent, self._received, self._queued, error)
+        if error is not None:  # Last, since it tells `abandon` that nothing is left to do.
+            known = isinstance(error, Error) and errors.summary(error)
+            self.failure = known or cancelled("the call was interrupted")
 
     def expire(self) -> None:
         """End a call that was never started, because its time is up, and raise that."""
-        error = errors.of_call(DeadlineExceededError("the timeout passed before the call was sent"))
-        self._finish(error)
-        raise errors.summary(error)
+        raise self._ended_by(DeadlineExceededError("the timeout passed before the call was sent"))
 
     def cancel(self) -> None:
         """Fail whatever step is running, on both sides. `close` must follow."""
-        with self._guard:
-            self._cancelled = True
-            if self.link is not None:
-                self.link.abort()
+        self._cancelled = True
+        if (link := self.link) is not None:
+            link.abort()
 
     def close(self) -> None:
-        """End the call, if it has not. No step may be running."""
-        self._release(reusable=False)
-        self._finish(None)
+        """End the call, if it has not. When this returns, no step of it is running."""
+        self.backlog = None
+        if self.ended:
+            return
+        if self.before_closing is not None and on_main_thread():
+            self.before_closing()
+        if owns(self._lock) or (self._sending is not None and owns(self._sending)):
+            WORKERS.start(self._close)  # A signal handler cannot wait for the step that it paused.
+        else:
+            clean_up(self._close)
+
+    def _close(self) -> None:
+        self.cancel()
+        with self._lock:
+            if not self.ended:
+                self._release(reusable=False)
+                self._finish(None)
+                self.failure = cancelled("the stream is closed")
+
+
+def _seconds(patience: Deadline) -> float:
+    remaining = patience.remaining()
+    return -1 if remaining is None else remaining

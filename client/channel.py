@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from ..transport import errors
 from ..transport.deadline import Deadline
+from ..transport.errors import DeadlineExceededError, Error, UnavailableError
 from ..transport.grpc_core import survive_signals
 from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
@@ -26,6 +26,10 @@ _OPTIONS = [
 # For a server that is not ours. It sends a result in one message, and by gRPC's default it drops
 # a connection that pings more often than every five minutes.
 _FOREIGN = {"grpc.max_receive_message_length": MAX_MESSAGE, "grpc.keepalive_time_ms": 360_000}
+
+
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_READY = grpc.ChannelConnectivity.READY.value[0]
 
 
 class Rpc(Protocol):
@@ -77,10 +81,31 @@ class DirectChannel:
             else:
                 self._channel = grpc.secure_channel(target, credentials, options)
         survive_signals(self._channel)
+        self._core: Any = vars(self._channel)["_channel"]
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
         self._opening = threading.Lock()  # No RPC may come to rely on a thread that fails to start.
         GRPCIO.objects.add(self._channel)
+
+    def is_ready(self) -> bool:
+        """Whether it has a connection now."""
+        try:
+            return bool(self._core.check_connectivity_state(False) == _READY)
+        except ValueError:  # It is closed.
+            return False
+
+    def connect(self, deadline: Deadline) -> None:
+        """Make sure of a connection before a call is sent, by sending a harmless one first.
+
+        A call that fails here has provably not run. Of a later failure, nothing can be known.
+        """
+        if not self.is_ready():
+            try:
+                ask(self, HEALTH_CHECK, b"", deadline)
+            except Error as error:  # Any other is an answer, as from a server that has no health.
+                if isinstance(error, UnavailableError | DeadlineExceededError):
+                    error.may_have_run = False
+                    raise
 
     def open(
         self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()
@@ -88,7 +113,7 @@ class DirectChannel:
         metadata = (*self._metadata, *headers)
         try:
             if only is not None:
-                return OneRequestRpc(self._channel, path, only, timeout, metadata, self._foreign)
+                return OneRequestRpc(self._core, path, only, timeout, metadata, self._foreign)
             stub: Any = self._channel.stream_stream(path)
             outbox = Outbox()
             with self._opening:
@@ -99,7 +124,7 @@ class DirectChannel:
                     raise no_thread(error) from None
             return StreamingRpc(call, outbox, self._foreign)
         except ValueError:
-            raise errors.UnavailableError("the channel is closed") from None
+            raise UnavailableError("the channel is closed") from None
 
     def close(self) -> None:
         self._channel.close()

@@ -1,31 +1,25 @@
 """The blocking client."""
 
-import threading
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from ..transport import builtin, forks
+from ..transport import builtin
 from ..transport.address import DEFAULT
 from ..transport.builtin import expect
+from ..transport.interrupts import insist
 from ..transport.watch import Watch
+from ..transport.workers import clean_up
 from . import store
-from .base import MAX_IN_FLIGHT, BaseClient, client_arguments
+from .base import BaseClient, client_arguments
 from .call import DUPLEX, STREAM, UNARY, Call, Inputs, Options
+from .futures import CallFuture
 from .settings import Addresses, ConnectOptions
-from .streams import Duplex, Results, in_background
+from .streams import Duplex, Results
 from .watch import RemoteWatch
 
 
 class Client(BaseClient):
     """Made by `connect`. Threads may share it, and it survives forks, pickling and restarts."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._reset_places()
-        forks.in_child(self, Client._reset_places)
-
-    def _reset_places(self) -> None:
-        self._places = threading.Semaphore(MAX_IN_FLIGHT)
 
     def call(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Any:
         """Run a method with `inputs` as its keyword arguments, and return its result."""
@@ -33,27 +27,27 @@ class Client(BaseClient):
 
     def submit(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Future[Any]:
         """Send a call, and return a future for its result. The inputs may then be overwritten."""
-        call, places = self._new_call(UNARY, method, inputs, options), self._places
-        placed, call.outlives_inputs = False, True
+        call = self._new_call(UNARY, method, inputs, options)
+        call.outlives_inputs, future = True, CallFuture(call)
         try:
-            while not placed and not call.deadline.is_over():  # Then `start` raises.
-                placed = places.acquire(timeout=0.05)
+            turn = self._admission.enter(call)
+            while turn is not None and not (turn.wait(0.05) or call.deadline.is_over()):
+                pass  # If the time is up, `start` says so.
             call.start()
             call.let_go()
-            return in_background(call, places.release)
+            future.start()
+            return future
         except BaseException:
-            call.close()
-            if placed:
-                places.release()
+            insist(call.close)
             raise
 
     def stream(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Results:
         """Run a generator method, and iterate over its items."""
-        return Results(_started(self._new_call(STREAM, method, inputs, options)))
+        return Results(self._new_call(STREAM, method, inputs, options))._start()
 
     def duplex(self, method: str, inputs: Inputs = None, **options: Unpack[Options]) -> Duplex:
         """Open a two-way method. `inputs` are its other arguments."""
-        return Duplex(_started(self._new_call(DUPLEX, method, inputs, options)))
+        return Duplex(self._new_call(DUPLEX, method, inputs, options))._start()
 
     def _ask_store(self, method: str, inputs: Inputs, timeout: float | None) -> Any:
         return self._store_call(UNARY, method, inputs, {"timeout": timeout}).complete()
@@ -105,19 +99,13 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Cancel the calls in flight. Tensors that were received stay valid."""
-        self._endpoint.close()
+        clean_up(self._endpoint.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _started(call: Call) -> Call:
-    call.start()
-    call.let_go()
-    return call
 
 
 def connect(address: Addresses = DEFAULT, **options: Unpack[ConnectOptions]) -> Client:

@@ -22,7 +22,7 @@ from ..transport.errors import (
 from ..transport.links.grpc import SERVICE
 from ..transport.steward import STEWARD
 from ..transport.version import PROTOCOL
-from ..transport.workers import WORKERS
+from ..transport.workers import WORKERS, shielded
 from .channel import Channel, ask, open_channel
 from .lanes import LANES
 from .lanes.lane import Lane, Setup
@@ -62,6 +62,9 @@ class Endpoint:
         lane = self._lane
         if lane is not None and not lane.retired:
             return lane
+        return shielded(self._renew, deadline)
+
+    def _renew(self, deadline: Deadline) -> Lane:
         while not self._lock.acquire(timeout=deadline.check()):
             pass
         try:

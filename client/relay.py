@@ -4,6 +4,7 @@ Each RPC gets a socket, whose first frame describes it. Later frames carry one m
 the last one in each direction carries None or an error.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -21,11 +22,13 @@ from ..transport.address import Address
 from ..transport.deadline import NEVER, Deadline
 from ..transport.encode import encode
 from ..transport.errors import Error, UnavailableError
+from ..transport.finalizers import when_gone
 from ..transport.form import Form
 from ..transport.grpc_forks import GRPCIO
 from ..transport.head import Head
+from ..transport.interrupts import raise_if_interrupt
 from ..transport.links.sockets import SocketLink
-from ..transport.memory.block import Budget
+from ..transport.memory.budget import Budget
 from ..transport.memory.notices import receive_with_fd
 from ..transport.message import Message
 from ..transport.security import TLS
@@ -99,11 +102,13 @@ class _RelayedRpc:
     def __init__(self, link: SocketLink, deadline: Deadline) -> None:
         self._link = link
         self.deadline = deadline
+        when_gone(self, link.sock.close)
 
     def send(self, data: bytes | None, deadline: Deadline) -> bool:
         try:
             _put(self._link, data, deadline)
-        except UnavailableError:
+        except UnavailableError as error:
+            raise_if_interrupt(error)
             return False
         return True
 
@@ -120,9 +125,6 @@ class _RelayedRpc:
 
     def cancel(self) -> None:
         self._link.abort()
-
-    def __del__(self) -> None:
-        self._link.sock.close()
 
 
 def _put(link: SocketLink, data: bytes | None, deadline: Deadline) -> None:
@@ -150,10 +152,12 @@ def _channel(key: str) -> Any:
 def _serve(link: SocketLink) -> None:
     try:
         key, path, streams, timeout, headers = json.loads(_get(link))
-        rpc = _channel(key).open(
-            path, None if streams else _get(link), timeout, list(map(tuple, headers))
-        )
-    except Error:
+        only, channel = None if streams else _get(link), _channel(key)
+        channel.connect(deadline := NEVER.within(timeout))
+        rpc = channel.open(path, only, deadline.remaining(), list(map(tuple, headers)))
+    except Error as error:
+        with contextlib.suppress(Error):
+            _put_error(link, error)
         link.close()
         return
     answering = WORKERS.submit(_answer, link, rpc)
@@ -174,8 +178,12 @@ def _answer(link: SocketLink, rpc: Rpc) -> None:
             _put(link, data, NEVER)
         _put(link, None, NEVER)
     except Error as error:
-        frame = pb.Frame(response=pb.Response(error=errors.to_wire(error)))
-        link.send(Message(frame.SerializeToString()), NEVER)
+        _put_error(link, error)
+
+
+def _put_error(link: SocketLink, error: Error) -> None:
+    frame = pb.Frame(response=pb.Response(error=errors.to_wire(error)))
+    link.send(Message(frame.SerializeToString()), NEVER)
 
 
 def main() -> None:

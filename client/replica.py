@@ -12,13 +12,12 @@ from ..transport.deadline import NEVER
 from ..transport.errors import DeadlineExceededError, Error, UnavailableError
 from ..transport.tasks import Task
 from ..transport.workers import WORKERS
-from .channel import ask
+from .channel import HEALTH_CHECK, ask
 from .endpoint import Endpoint
 from .lanes import LANES
 from .lanes.lane import Lane
 from .settings import Settings
 
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _NOT_SERVING = b"\x08\x02"  # The whole reply. Its module is slow to import.
 _CHECK_EVERY = 1.0
 _LATE = 0.25  # A replica that leaves a check unanswered for this long is passed over meanwhile.
@@ -121,7 +120,7 @@ def _workers_offer(lane: Lane) -> pb.LaneOffer:
 
 def _is_serving(lane: Lane) -> bool:
     try:
-        reply = ask(lane.setup.channel, _HEALTH_CHECK, b"", NEVER.within(_LOST))
+        reply = ask(lane.setup.channel, HEALTH_CHECK, b"", NEVER.within(_LOST))
     except Error as error:  # Any other is an answer, as from a proxy that does not pass this on.
         return not isinstance(error, UnavailableError | DeadlineExceededError)
     return reply != _NOT_SERVING

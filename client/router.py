@@ -6,15 +6,15 @@ waits for it only when no server is connected.
 
 import math
 import os
-import threading
 from collections.abc import Sequence
 from time import monotonic
 
 from ..transport import errors, forks
 from ..transport.deadline import Deadline
 from ..transport.errors import CancelledError, Error, UnavailableError, UnsupportedError
+from ..transport.interrupts import guarded
 from ..transport.tasks import Task, Waiters
-from ..transport.workers import WORKERS
+from ..transport.workers import WORKERS, shielded
 from .endpoint import Endpoint
 from .lanes.lane import Lane
 from .names import Names
@@ -42,7 +42,6 @@ class Router:
         forks.in_child(self, Router._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
         self._waiters = Waiters()
         self._lane: Lane | None = None  # The only one, if no other can appear while it lasts.
         self._order: list[Lane] = []  # Those that take calls, the preferred first.
@@ -58,12 +57,12 @@ class Router:
         lane = self._lane
         if lane is not None and not lane.retired:
             return lane
-        return self.ready_lane() or self._revive(deadline)
+        return self.ready_lane() or shielded(self._revive, deadline)
 
     def ready_lane(self) -> Lane | None:
         """The one with the fewest of this client's calls."""
         if monotonic() >= self._due and self._looked_up:
-            self._review()
+            guarded(self._review)
         best, least = None, math.inf
         for lane in self._order:
             if not lane.retired and (load := len(lane.busy)) < least:
@@ -98,7 +97,7 @@ class Router:
 
     def _review(self, since: float = -math.inf) -> None:
         """Bring the replicas and their order up to date. It never waits for the network."""
-        with self._lock:
+        with forks.LOCK:
             if self.closed:
                 return
             now = monotonic()
@@ -142,7 +141,7 @@ class Router:
 
     def _look_up(self, deadline: Deadline) -> None:
         """Wait until the names have been looked up afresh."""
-        with self._lock:
+        with forks.LOCK:
             self._start_lookup(monotonic())
         if self._lookup is not None:
             deadline.wait(self._lookup)
@@ -169,7 +168,7 @@ class Router:
         raise CancelledError("the client is closed")
 
     def close(self) -> None:
-        with self._lock:
+        with forks.LOCK:
             self.closed = True
         for replica in (*self._replicas.values(), *self._leaving):
             replica.endpoint.close()

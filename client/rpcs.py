@@ -11,12 +11,12 @@ import grpc
 from ..transport import errors
 from ..transport.deadline import Deadline
 from ..transport.grpc_core import CORE
+from ..transport.interrupts import locked
 from ..transport.outbox import Outbox
-from ..transport.workers import WORKERS
+from ..transport.workers import WORKERS, clean_up, shielded
 
 Headers = Sequence[tuple[str, str]]
 
-_NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
 _BROKEN = ("Stream removed", "Received RST_STREAM")
 _TOO_LARGE = re.compile(r"http2 header with status: 413")
 _NGINX = "nginx: set client_max_body_size 0"
@@ -51,27 +51,31 @@ class OneRequestRpc:
             ((CORE.ReceiveStatusOnClientOperation(0),), "status"),
         )
         deadline = None if timeout is None else time.time() + timeout
-        self._call = channel._channel.segregated_call(
+        self._call = channel.segregated_call(
             0, path.encode(), None, deadline, headers, None, batches, None, None
         )
         self._foreign = foreign
         # Empty during each step. If one is interrupted, the core may have freed the call.
         self._due = {"sent", "message", "status"}
         self._status = _CANCELLED, "reading was interrupted"
-        self._reading = threading.Lock()
+        self._reading = threading.RLock()
+        self._over = False  # All its events have been taken.
 
     def send(self, data: bytes | None, deadline: Deadline) -> bool:
         return False
 
     def recv(self, expected: bool = True) -> bytes | None:
-        with self._reading:
-            if (expected or self._foreign) and "status" in self._due and "message" not in self._due:
-                due, self._due = self._due, set()
-                self._call.operate((CORE.ReceiveMessageOperation(0),), "message")
-                self._due = due | {"message"}
-            while self._due:
-                if (data := self._take_event()) is not None:
-                    return data
+        return locked(self._reading, self._recv, expected)
+
+    def _recv(self, expected: bool) -> bytes | None:
+        if (expected or self._foreign) and "status" in self._due and "message" not in self._due:
+            due, self._due = self._due, set()
+            self._call.operate((CORE.ReceiveMessageOperation(0),), "message")
+            self._due = due | {"message"}
+        while self._due:
+            if (data := self._take_event()) is not None:
+                return data
+        self._over = True
         if self._status[0]:
             raise _error(_CODES.get(self._status[0]), self._status[1], self._foreign)
         return None
@@ -95,12 +99,15 @@ class OneRequestRpc:
 
     def cancel(self) -> None:
         self._call.cancel(_CANCELLED, "it was cancelled")
-        if self._due or self._reading.locked():
+        if not self._over:
             WORKERS.start_or_run(self._drain)
 
 
 class StreamingRpc:
-    """grpcio sends its requests from one thread of its own, and takes its events on another."""
+    """grpcio sends its requests from one thread of its own, and takes its events on another.
+
+    Its locks are taken in Python code, so the main thread leaves that to other threads.
+    """
 
     def __init__(self, call: Any, outbox: Outbox, foreign: bool) -> None:
         self._call, self._outbox, self._foreign = call, outbox, foreign
@@ -112,6 +119,9 @@ class StreamingRpc:
         return self._outbox.put(data, deadline)
 
     def recv(self, expected: bool = True) -> bytes | None:
+        return shielded(self._recv)
+
+    def _recv(self) -> bytes | None:
         try:
             with self._reading:
                 return next(self._call, None)
@@ -124,7 +134,7 @@ class StreamingRpc:
         raise _error(code, details, self._foreign)
 
     def cancel(self) -> None:
-        self._call.cancel()
+        clean_up(self._call.cancel)
 
 
 def _error(code: grpc.StatusCode | None, details: str, foreign: bool) -> errors.Error:
@@ -139,6 +149,5 @@ def _error(code: grpc.StatusCode | None, details: str, foreign: bool) -> errors.
         # Our handlers' errors come in frames, so the stream broke. Others' come like this.
         broke = not foreign or details.startswith(_BROKEN)
         code = grpc.StatusCode.UNAVAILABLE if broke else grpc.StatusCode.UNKNOWN
-    return errors.for_code(
-        code.value[0], errors.printable(details), not details.startswith(_NEVER_SENT)
-    )
+    # Even a status that says "failed to connect" may be the answer of a handler that has run.
+    return errors.for_code(code.value[0], errors.printable(details), may_have_run=True)

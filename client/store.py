@@ -9,6 +9,7 @@ from ..protos import tensorwire_pb2 as pb
 from ..transport import builtin, selection
 from ..transport.device import DeviceLike
 from ..transport.errors import Error, of_call
+from ..transport.interrupts import insist, raise_if_interrupt
 from ..transport.keywords import check_keywords
 from ..transport.packed import pack
 from ..transport.targets import Targets
@@ -114,7 +115,8 @@ def _pack(
     shares = lane.session is not None and lane.session.same_user
     try:
         return pack(key, value, lane.max_memory / 2 if shares else 0)
-    except Error:  # It is an iterator, or has a fault that the other way names better.
+    except Error as error:  # It is an iterator, or has a fault that the other way names better.
+        raise_if_interrupt(error)
         return None
 
 
@@ -122,8 +124,9 @@ def _copy_and_call(copy: Callable[[], None], call: Call) -> Any:
     try:
         copy()
         return call.complete()
-    finally:
-        call.close()
+    except BaseException:
+        insist(call.close)
+        raise
 
 
 def feed(call: Call, items: Iterable[Any]) -> Any:
@@ -136,6 +139,9 @@ def feed(call: Call, items: Iterable[Any]) -> Any:
             del item
         else:
             call.send(call.encode_item(END))
-        return call.complete()
-    finally:
+        result = call.complete()
         call.close()
+        return result
+    except BaseException:
+        insist(call.close)
+        raise

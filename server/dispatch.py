@@ -28,6 +28,7 @@ from ..transport.form import Form
 from ..transport.head import Head
 from ..transport.limits import MiB
 from ..transport.links.link import Link
+from ..transport.memory.budget import Charge
 from ..transport.memory.transfers import Transfer
 from ..transport.message import Message
 from ..transport.shortage import no_memory
@@ -53,7 +54,7 @@ class Dispatch:
     reading: "threading.Lock | None" = None  # Held while an item is read from the link.
     concluded = False  # The last reply has been made.
     _items_ended = False
-    _footprint = 0  # What the Python objects of the last value hold of the budget.
+    _footprint: Charge | None = None  # For the Python objects of the last value.
 
     def __init__(self, service: Service, link: Link, head: Head, peer: str) -> None:
         self.service = service
@@ -245,12 +246,11 @@ class Dispatch:
 
     def _hold(self, footprint: int) -> None:
         """Lists and mappings can have no finalizer. They count until the next value or the end."""
-        budget = self.service.budget
         with forks.LOCK:  # A thread of a two-way handler may be reading while the call ends.
-            budget.returned.append(self._footprint)
-            self._footprint = 0
+            if self._footprint is not None:
+                self._footprint.size, self._footprint = 0, None
         if footprint >= _COUNTED_FROM:
-            self._footprint = budget.take([footprint], self.link_deadline)
+            self._footprint = self.service.budget.take([footprint], self, self.link_deadline)
             if self not in self.service.calls:
                 self._hold(0)
 

@@ -9,7 +9,7 @@ from ..transport.errors import InvalidArgumentError, NotFoundError, UnavailableE
 from ..transport.form import Form
 from ..transport.links.handshake import Issuer
 from ..transport.links.session import Session
-from ..transport.memory.block import Budget
+from ..transport.memory.budget import Budget
 from ..transport.version import versions
 from .gate import Gate
 from .loop import Loop

@@ -20,7 +20,7 @@ from ..transport.form import UNNAMED, Form
 from ..transport.gpu.devices import DEVICES
 from ..transport.gpu.pool import POOL
 from ..transport.interrupts import guarded
-from ..transport.memory.block import Budget
+from ..transport.memory.budget import Budget
 from ..transport.memory.private import PRIVATE
 from ..transport.targets import Targets
 from ..transport.tasks import Task
@@ -91,8 +91,11 @@ class Slot:
 
 
 def _host_memory(size: int, budget: Budget) -> View:
-    budget.take([size])
-    return View(PRIVATE.allocate(size, size, budget), dtypes.UINT8)
+    reserved = budget.take([size], budget)
+    try:
+        return View(PRIVATE.allocate(size, size, budget), dtypes.UINT8)
+    finally:
+        reserved.size = 0
 
 
 def _no_such_slot() -> NotFoundError:

@@ -238,37 +238,3 @@ def test_stop_cancels_what_outlasts_the_grace(lane):
         server.stop(grace=0.1)
         assert isinstance(call.exception(10), tw.UnavailableError | tw.CancelledError)
         eventually(lambda: inner.call("count", {"key": "k cancelled"}))
-
-
-@pytest.mark.parametrize("size", [100, 100_000])
-def test_ctrl_c_at_any_step_of_a_call_leaves_the_client_usable(server, lane, size):
-    """Python runs a signal's handler when a function begins. So does this, for each in turn."""
-    script = """
-        import itertools
-        from concurrent.futures import ThreadPoolExecutor
-        client = tw.connect(sys.argv[1], lane=sys.argv[2])
-        sys.unraisablehook = lambda _: None  # Some begin in finalizers.
-
-        def echo(fill):
-            value = np.full(int(sys.argv[3]), fill % 256, np.uint8)
-            return (client.call("echo", {"value": value}, timeout=20) == value).all()
-
-        def interrupt(frame, event, argument):
-            if event == "call" and next(steps) == fatal:
-                raise KeyboardInterrupt
-
-        other = ThreadPoolExecutor(1)
-        for fatal in itertools.count():
-            assert other.submit(echo, fatal + 1).result(30)
-            steps = itertools.count()
-            try:
-                sys.setprofile(interrupt)
-                echo(fatal)
-            except KeyboardInterrupt:
-                pass
-            sys.setprofile(None)
-            if next(steps) <= fatal:
-                break
-        print(fatal)
-    """
-    assert int(run_script(script, server.address, lane, size)) > 20

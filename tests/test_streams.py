@@ -325,7 +325,7 @@ def test_work_that_outlives_its_call_does_not_keep_its_deadline(client, server, 
 def test_recv_keeps_its_timeout_behind_another_reader(client):
     with ThreadPoolExecutor() as pool, client.duplex("totals") as stream:
         first = pool.submit(stream.recv)
-        eventually(stream._reader._lock.locked)
+        eventually(lambda: stream._call._receiver)
         with pytest.raises(tw.DeadlineExceededError):
             stream.recv(0.05)
         stream.send(3)

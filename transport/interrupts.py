@@ -108,10 +108,9 @@ def guarded(operation: Callable[..., T], *arguments: Any) -> T:
 
 
 def insist(step: Callable[[], object]) -> None:
-    """For a clean-up that may be repeated: begin it again if Ctrl-C is pressed once more."""
-    while True:
-        try:
-            step()
-            return
-        except KeyboardInterrupt:
-            pass
+    """For a clean-up that may be repeated. Ctrl-C restarts it, and is raised afterwards."""
+    try:
+        step()
+    except KeyboardInterrupt:
+        insist(step)
+        raise

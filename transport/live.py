@@ -12,6 +12,7 @@ from . import places, usage
 from .dtypes import Array
 from .gpu.pool import Owner
 from .memory.block import Block
+from .workers import shielded
 
 _OURS = __name__.partition(".")[0] + "."
 
@@ -81,7 +82,7 @@ def live_tensors() -> list[LiveTensor]:
 
 def _describe(owner: Any) -> LiveTensor:
     plan, number, where = owner.label
-    pool = "gpu" if type(owner) is Owner else owner.lease[0].kind
+    pool = "gpu" if type(owner) is Owner else owner.home.kind
     if plan is None:
         return LiveTensor("loan", number[0], number[1].name, owner.size, pool, where)
     leaves = [leaf for leaf in plan.leaves if leaf.part == number]
@@ -93,6 +94,6 @@ def _describe(owner: Any) -> LiveTensor:
 
 def memory_stats() -> dict[str, Any]:
     """The bytes "in_use" and "idle" in each of this process's "pools", and their totals."""
-    pools = usage.summarize()
+    pools = shielded(usage.summarize)
     totals = {state: sum(pool[state] for pool in pools.values()) for state in ("in_use", "idle")}
     return {**totals, "pools": pools}

@@ -11,6 +11,7 @@ from .errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedErr
 from .form import UNNAMED, Form
 from .gpu.devices import DEVICES
 from .gpu.pool import POOL
+from .interrupts import guarded
 from .limits import SMALL, default_max_memory, format_size
 from .memory.private import PRIVATE
 from .resident import InGpu, InLoan, Resident
@@ -33,7 +34,7 @@ class Loan:
     ) -> None:
         if form.framework == "jax":
             raise UnsupportedError("a loan cannot be a JAX array, which nothing can write to")
-        resident = _allocate(session, parse_shape(shape), dtypes.parse(dtype), form)
+        resident = guarded(_allocate, session, parse_shape(shape), dtypes.parse(dtype), form)
         self._held = [(resident, form.present(resident.view, UNNAMED))]
         self._fate = ""
         view = resident.view
@@ -92,9 +93,9 @@ def _allocate(
         raise ResourceExhaustedError(f"a loan of {format_size(size)} does not fit in memory")
     if size < SMALL:
         array = aligned_empty(shape, dtype.numpy)
-    elif session is not None and (lent := session.lent.lend(size)):
-        view = View(np.ndarray(shape, dtype.numpy, lent[1]), dtype)
-        return InLoan(view, session.lent, lent[0])
+    elif session is not None and (owner := session.lent.lend(size)) is not None:
+        view = View(np.ndarray(shape, dtype.numpy, owner), dtype)
+        return InLoan(view, session.lent, owner.id)
     else:
         array = np.ndarray(shape, dtype.numpy, PRIVATE.allocate(size))
     array.reshape(-1).view(np.uint8).fill(0)  # It may hold what another peer sent.

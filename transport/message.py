@@ -87,7 +87,7 @@ class Unsent:
     """
 
     def __init__(self, size: int) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # After an interrupt, `finish` may find it still held.
         self.remaining = size
         self._failure = ""
         self._unfinished = threading.Lock()  # An Event takes ten times as long to make.

@@ -18,7 +18,7 @@ from .encode import encode_on_host
 from .errors import InvalidArgumentError
 from .head import read_head
 from .limits import QUICK_COPY, SMALL, KiB, MiB
-from .memory.block import PAGE, whole_pages
+from .memory.block import PAGE, Block, whole_pages
 from .memory.borrowed import Borrowed
 from .memory.copying import copy_all
 from .memory.vault import VAULT_FROM, Tenancy, Vaults
@@ -115,7 +115,7 @@ class Packed(Prepared):
         self.cost = max(self.nbytes, _PARSED + _PARSED_PER_BYTE * len(head) + len(inline))
         self.tenancy: Tenancy | None = None
         owner = live.owner_of(image)
-        if owner is not None and isinstance(home := owner.lease[0], Borrowed):
+        if type(owner) is Block and isinstance(home := owner.home, Borrowed):
             self.tenancy = home.tenancy(owner, image)
 
     def settle(self, vaults: Vaults, key: str) -> None:

@@ -4,8 +4,6 @@ import weakref
 from collections import Counter
 from typing import Protocol
 
-from . import forks
-
 
 class Pool(Protocol):
     kind: str
@@ -17,18 +15,16 @@ class Pool(Protocol):
 KINDS = ("private", "shared_out", "shared_in", "store", "gpu", "gpu_export")
 # By the lane that was not used, and the reason.
 FALLBACKS: Counter[tuple[str, str]] = Counter()
-_POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
+_POOLS: set[weakref.ref[Pool]] = set()
 
 
 def register(pool: Pool) -> None:
-    with forks.LOCK:
-        _POOLS.add(pool)
+    _POOLS.add(weakref.ref(pool, _POOLS.discard))
 
 
 def summarize(pools: "list[Pool] | None" = None) -> dict[str, dict[str, int]]:
     if pools is None:
-        with forks.LOCK:
-            pools = list(_POOLS)
+        pools = [pool for reference in _POOLS.copy() if (pool := reference()) is not None]
     totals = {kind: {"in_use": 0, "idle": 0} for kind in KINDS}
     for pool in pools:
         in_use, idle = pool.usage()

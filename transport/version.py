@@ -1,7 +1,7 @@
 """The version of the package, and of the protocol that it speaks."""
 
 VERSION = "0.1.0"
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 def versions() -> dict[str, str | int]:

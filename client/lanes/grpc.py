@@ -4,15 +4,16 @@ import threading
 
 from ...transport.deadline import NEVER, Deadline
 from ...transport.errors import CancelledError, Error, UnavailableError
+from ...transport.interrupts import locked, raise_if_interrupt
 from ...transport.limits import QUICK_COPY
 from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
 from ...transport.links.link import Link
 from ...transport.message import Message, Part
 from ...transport.tasks import Task
-from ...transport.workers import WORKERS
+from ...transport.workers import WORKERS, shielded
 from ..channel import Channel, DirectChannel, Rpc
 from ..rpcs import Headers
-from .lane import Lane
+from .lane import Lane, User
 
 _INVOKE, _EXCHANGE = f"/{SERVICE}/Invoke", f"/{SERVICE}/Exchange"
 
@@ -25,13 +26,16 @@ class GrpcLane(Lane):
 
     def take_idle(self) -> Link:
         """A link is nothing until its RPC starts."""
-        self.busy.add(link := self._open(NEVER))
-        return link
+        return self._open(NEVER)
 
-    def give(self, link: Link, reusable: bool) -> None:
+    def give(self, user: User, link: Link | None, reusable: bool) -> None:
         if reusable and isinstance(link, RpcLink):
             link.finish()
-        super().give(link, False)
+        super().give(user, link, False)
+
+    def abandon(self, user: User, link: Link | None) -> None:
+        """Its calls share nothing that an interrupt could spoil."""
+        self.give(user, link, False)
 
 
 class RpcLink(GrpcLink):
@@ -42,7 +46,7 @@ class RpcLink(GrpcLink):
         self._channel = channel
         self._rpc: Rpc | None = None
         self._pending: Task[bytes | None] | None = None
-        self._prefetching = threading.Lock()
+        self._prefetching = threading.RLock()
         self._aborted = self._finished = False
 
     def send(self, message: Message, deadline: Deadline) -> None:
@@ -67,7 +71,7 @@ class RpcLink(GrpcLink):
             pieces.close()
 
     def try_send(self, message: Message, deadline: Deadline) -> bool:
-        if self.two_way or type(self._channel) is not DirectChannel:
+        if self.two_way or type(self._channel) is not DirectChannel or not self._channel.is_ready():
             return False
         if len(message.head) + len(message.inline) + message.nbytes > QUICK_COPY:
             return False
@@ -79,15 +83,31 @@ class RpcLink(GrpcLink):
     def _start(
         self, path: str, only: bytes | None, deadline: Deadline, headers: Headers = ()
     ) -> Rpc:
+        channel = self._channel
+        if type(channel) is not DirectChannel or only is None or not channel.is_ready():
+            return shielded(self._connect_and_open, path, only, deadline, headers)
+        return self._open(path, only, deadline, headers)
+
+    def _connect_and_open(
+        self, path: str, only: bytes | None, deadline: Deadline, headers: Headers
+    ) -> Rpc:
+        if type(self._channel) is DirectChannel:  # The helper of a forked child does the same.
+            self._channel.connect(deadline)
+        return self._open(path, only, deadline, headers)
+
+    def _open(self, path: str, only: bytes | None, deadline: Deadline, headers: Headers) -> Rpc:
         self._rpc = rpc = self._channel.open(path, only, deadline.remaining(), headers)
         if self._aborted:
             rpc.cancel()
         return rpc
 
     def _prefetch(self) -> None:
-        with self._prefetching:
-            if self._pending is None and self._rpc is not None:
-                self._pending = WORKERS.submit(self._rpc.recv)
+        if self._pending is None:
+            locked(self._prefetching, self._start_reading)
+
+    def _start_reading(self) -> None:
+        if self._pending is None and self._rpc is not None:
+            self._pending = WORKERS.submit(self._rpc.recv)
 
     def wait(self, deadline: Deadline) -> None:
         self._prefetch()
@@ -117,8 +137,8 @@ class RpcLink(GrpcLink):
         if self._rpc is not None and not self._finished:
             try:
                 self._finished = self._rpc.recv(expected=False) is None
-            except Error:
-                pass
+            except Error as error:
+                raise_if_interrupt(error)
 
     def hung_up(self) -> bool:
         return self._aborted

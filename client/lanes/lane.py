@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from ...protos import tensorwire_pb2 as pb
 from ...transport.deadline import Deadline
@@ -10,6 +10,7 @@ from ...transport.errors import UnauthenticatedError, UnavailableError, printabl
 from ...transport.links.link import Link
 from ...transport.links.session import Session
 from ...transport.steward import IDLE_PERIOD, STEWARD, Chore
+from ...transport.workers import clean_up, shielded
 from ..channel import Channel
 from ..settings import Settings
 
@@ -34,23 +35,30 @@ class Setup:
         raise UnavailableError("the server does not offer it")
 
 
+class User(Protocol):
+    def cancel(self) -> None: ...
+
+
 class Lane(Chore):
     """Making one proves that the lane works, or raises an Error that says why not.
 
-    It keeps the links that can serve another call, and closes those that go unused.
+    It keeps the links that can serve another call, and closes those that go unused. A call adds
+    itself to `busy` before it takes a link, and `give` or `abandon` removes it.
     """
 
     name: ClassVar[str]
     session: Session | None = None  # Its shared memory, if it has any.
+    spoiled = False  # It was retired because a call was interrupted, and not for any fault.
 
     def __init__(self, setup: Setup, deadline: Deadline) -> None:
         STEWARD.start()
         self.setup = setup
         self.max_memory = setup.offer.max_memory
         self.retired = False
-        self.busy: set[Link] = set()
+        self.busy: set[User] = set()
+        self._links: set[Link] = set()  # All that are open, since an interrupt can mislay one.
         self._idle: list[Link] = []
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # The main thread never takes it.
         self._ended = False
         self._least_idle = 0  # In this period. That many were not needed.
         self._period_end = 0.0
@@ -66,13 +74,20 @@ class Lane(Chore):
         return f"it needs the shm lane, and this is {self.name}"
 
     def take(self, deadline: Deadline) -> Link:
-        link = self.take_idle()
-        if link is None:
-            try:
-                link = self._open(deadline)
-            except UnauthenticatedError as error:  # Another server has its address by now.
-                raise UnavailableError(str(error)) from None
-            self.busy.add(link)
+        return self.take_idle() or shielded(self._add, deadline)
+
+    def _add(self, deadline: Deadline) -> Link:
+        try:
+            link = self._keep(self._open(deadline))
+        except UnauthenticatedError as error:  # Another server has its address by now.
+            raise UnavailableError(str(error)) from None
+        if self._ended:
+            link.close()
+            raise UnavailableError("the connection has ended")
+        return link
+
+    def _keep(self, link: Link) -> Link:
+        self._links.add(link)
         return link
 
     def take_idle(self) -> Link | None:
@@ -82,19 +97,30 @@ class Lane(Chore):
             return None
         if len(self._idle) < self._least_idle:
             self._least_idle = len(self._idle)
-        self.busy.add(link)
         return link
 
-    def give(self, link: Link, reusable: bool) -> None:
-        if reusable:
+    def give(self, user: User, link: Link | None, reusable: bool) -> None:
+        if link is not None and reusable:
             self._idle.append(link)
             if len(self._idle) > 1:
                 self.enlist()
-        else:
-            link.close()
-        self.busy.discard(link)
+        elif link is not None:
+            self._close_link(link)
+        self.busy.discard(user)
         if self.retired:
             self.retire()
+
+    def abandon(self, user: User, link: Link | None) -> None:
+        """An interrupt may have lost a link or shared blocks. They return when the lane ends."""
+        self.spoiled = self.retired = True
+        if link is not None:
+            link.drop()
+        self.busy.discard(user)
+        self.retire()
+
+    def _close_link(self, link: Link) -> None:
+        link.close()
+        self._links.discard(link)
 
     def tend(self, now: float) -> bool:
         if now >= self._period_end:
@@ -108,20 +134,25 @@ class Lane(Chore):
                 link = self._idle.pop(0)
             except IndexError:
                 return
-            link.close()
+            self._close_link(link)
 
     def retire(self) -> None:
         """Take no more calls. Those in flight run to their end."""
         self.retired = True
+        clean_up(self._wind_down)
+
+    def _wind_down(self) -> None:
         self._close_idle(len(self._idle))
         with self._lock:
             if self.busy or self._ended:
                 return
             self._ended = True
+        while self._links:
+            self._links.pop().drop()
         self._end()
         self.setup.channel.close()
 
     def close(self) -> None:
-        for link in list(self.busy):
-            link.abort()
+        for user in list(self.busy):
+            user.cancel()
         self.retire()

@@ -35,7 +35,7 @@ class ShmLane(Lane):
         if folder := setup.settings.socket_dir or offer.socket_dir:
             self._paths.append(os.path.join(folder, offer.socket_name))
         self._session_id = b""
-        self._idle.append(self._open(deadline))
+        self._idle.append(self._keep(self._open(deadline)))
 
     def _open(self, deadline: Deadline) -> Link:
         sock = self._dial(deadline)

@@ -38,12 +38,12 @@ class TcpLane(Lane):
         self._hosts = self._address.resolve()
         # The set-up took several round trips, so a port that is open answers sooner than that.
         patience = min(setup.seconds, 1.0) + 0.02 if settings.lane == "auto" else SECONDS
-        self._idle.append(self._open(deadline, patience))
+        self._idle.append(self._keep(self._open(deadline, patience)))
 
     def take_idle(self) -> Link | None:
         # A send to a dead peer succeeds here, and nobody could then tell that the call never ran.
         while (link := super().take_idle()) is not None and link.hung_up():
-            self.give(link, reusable=False)
+            self._close_link(link)
         return link
 
     def _open(self, deadline: Deadline, patience: float = SECONDS) -> Link:

@@ -16,7 +16,7 @@ from tensorwire.transport.encode import encode
 from tensorwire.transport.form import Form
 from tensorwire.transport.links.grpc import GrpcLink
 from tensorwire.transport.links.tcp import TcpLink
-from tensorwire.transport.memory.block import Budget
+from tensorwire.transport.memory.budget import Budget
 
 from ..harness import KiB, MiB
 from .mutation import serialized

@@ -16,7 +16,7 @@ from tensorwire.transport import errors
 from tensorwire.transport.deadline import NEVER
 from tensorwire.transport.form import Form
 from tensorwire.transport.memory import memfd
-from tensorwire.transport.memory.block import Budget
+from tensorwire.transport.memory.budget import Budget
 from tensorwire.transport.message import Body, Message, Part
 
 from ..harness import KiB, MiB, Process, echo, random_bytes

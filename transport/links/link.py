@@ -12,7 +12,10 @@ from ..errors import Error, UnavailableError
 from ..form import Form
 from ..gpu.staging import in_runs
 from ..head import Head
-from ..memory.block import FLAGS, Budget, whole_pages
+from ..interrupts import is_interrupt
+from ..memory.block import FLAGS, PAGE
+from ..memory.budget import Budget
+from ..memory.pinning import copy_small_parts
 from ..memory.private import PRIVATE
 from ..memory.transfers import Transfer
 from ..message import Body, Message
@@ -103,27 +106,29 @@ class Link:
         """Add each part to `parts`: where `placement` wants it, or else in a block."""
         blocks, sizes, total = self._blocks, head.sizes, head.nbytes
         windowed: list[View] = []
-        reserved, transfer = budget.take(sizes, deadline), None
+        borrowed: list[int] = []
+        reserved, transfer = budget.take(sizes, self, deadline), None
         try:
             if self._owed or BY_CUDA_IPC in blocks:
-                transfer = Transfer(budget, reserved, self.position, self.abort)
+                transfer = Transfer(budget, reserved.size, self.position, self.abort)
             for size in sizes:
                 block = blocks[0] if blocks else 0
                 in_memory = block > BY_CUDA_IPC
                 if in_memory and block & FLAGS:
+                    borrowed.append(len(parts))
                     parts.append(self._borrow(size, len(parts), placement))
-                    budget.returned.append(whole_pages(size))
                     continue
                 target = None if placement is None else placement.target(len(parts), in_memory)
                 if target is not None:
                     parts.append(target.array)
-                    budget.returned.append(whole_pages(size))
                 elif in_memory:
                     parts.append(self._adopt(size, total, budget))
+                    reserved.size -= size + -size % PAGE
                     continue
                 else:
                     parts.append(PRIVATE.allocate(size, total, budget))
                     target = View(parts[-1], UINT8)
+                reserved.size -= size + -size % PAGE
                 if in_memory:
                     assert placement is not None
                     source = View(self._adopt(size, total, None), UINT8)
@@ -139,13 +144,15 @@ class Link:
                 self._read_windows(windowed, deadline)
             if placement is not None:
                 placement.flush()
+            if borrowed and not (placement is not None and placement.only_reads):
+                copy_small_parts(parts, borrowed, budget)
         except BaseException as error:
-            budget.returned.extend(map(whole_pages, sizes[len(parts) - 1 :]))
             parts.clear()
-            if transfer is not None and transfer.fault and isinstance(error, Error):
+            if transfer and transfer.fault and isinstance(error, Error) and not is_interrupt(error):
                 raise UnavailableError(transfer.fault) from None
             raise
         finally:
+            reserved.size = 0
             if transfer is not None:
                 transfer.end()
 
@@ -173,6 +180,10 @@ class Link:
     def close(self) -> None:
         """Abort, and release everything. No other thread may be using the link."""
         self.abort()
+
+    def drop(self) -> None:
+        """Close a link that an interrupt may have left in any state. It may be closed already."""
+        self.close()
 
     def _adopt(self, size: int, total: int, budget: Budget | None) -> Array:
         """Take the first of `_blocks`. With no budget, it is only for reading once."""

@@ -6,7 +6,6 @@ import socket
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from ..memory.notices import Notices
 from ..memory.outbound import Outbound
 from ..memory.vault import Shares
 from ..steward import STEWARD, TICK, Chore
-from ..workers import WORKERS
+from ..workers import WORKERS, shielded
 
 # The steward serves all peers, so the notices of one get only this share of its time.
 _SHARE_OF_TICK = 0.2 * TICK
@@ -63,8 +62,7 @@ class Session(Chore):
         self.ipc = Ipc(self.notices)
         self.ended = threading.Event()
         self._on_closing: Callable[[], object] | None = on_closing
-        self._links = 0
-        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._sockets: set[socket.socket] = set()
         self._spent = self._tick_end = 0.0  # On its notices, in this tick.
         self._closing = self._shut = self._peer_shut = False
         STEWARD.watch(control, self._on_readable)
@@ -99,7 +97,7 @@ class Session(Chore):
         if len(reports) > MAX_REPORTS:
             raise InvalidArgumentError(f"{MAX_REPORTS} blocks may be reported at once, no more")
         self.give_back(reports)
-        if len(self.outbound.released) + len(self.lent.released) > MAX_REPORTS:
+        if len(self.outbound.reports) + len(self.lent.reports) > MAX_REPORTS:
             self.outbound.reap()
             self.lent.reap()
 
@@ -109,11 +107,10 @@ class Session(Chore):
             if self._closing:
                 raise UnavailableError("the session has ended")
             self._sockets.add(sock)
-            self._links += 1
 
-    def detach(self) -> None:
+    def detach(self, sock: socket.socket) -> None:
         with forks.LOCK:
-            self._links -= 1
+            self._sockets.discard(sock)
         if self._closing:
             STEWARD.soon(self._advance)
 
@@ -122,7 +119,7 @@ class Session(Chore):
         STEWARD.soon(self._advance)
 
     def read_notices(self) -> bool:
-        return self.notices.read(self._handle)
+        return shielded(self.notices.read, self._handle)
 
     def _handle(self, notice: pb.Notice, fd: int | None) -> None:
         if notice.sealed_size and notice.dropped:
@@ -176,7 +173,7 @@ class Session(Chore):
         if self._peer_shut:
             self.ipc.abandon_proofs()
         with forks.LOCK:
-            if self._links or self.notices.sock.fileno() < 0:
+            if self._sockets or self.notices.sock.fileno() < 0:
                 return
         if not self._shut:
             if not self.ipc.imports.close(self._advance):

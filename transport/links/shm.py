@@ -13,8 +13,10 @@ from ..gpu.events import wait_for
 from ..gpu.staging import GpuPart, in_runs
 from ..gpu.windows import WINDOW, Landing, Shipment
 from ..head import Head
+from ..interrupts import raise_if_interrupt
 from ..limits import QUICK_COPY, KiB, MiB
-from ..memory.block import BORROWED, OFFSET_MASK, ON_GPU, SEGMENT_SHIFT, Budget
+from ..memory.block import BORROWED, OFFSET_MASK, ON_GPU, SEGMENT_SHIFT
+from ..memory.budget import Budget
 from ..memory.copying import Copy, copy_all
 from ..message import Body, Message, Part
 from ..placement import Placement
@@ -130,12 +132,13 @@ class ShmLink(SocketLink):
         freed = inbound.collect() if inbound.released or inbound.reports else ()
         if freed or message.blocks:
             notes = array("Q", (*message.blocks, *freed)).tobytes()
-        if self._borrowed.released:
+        if self._borrowed.released or self._borrowed.reports:
             self._borrowed.flush()
         self._taken = 0
         try:
             SocketLink._send_header(self, message, deadline, notes)
-        except Error:
+        except Error as error:
+            raise_if_interrupt(error)  # Then the header may have gone out whole.
             self.session.take_back(message.blocks)
             inbound.restore(freed)
             raise
@@ -246,8 +249,13 @@ class ShmLink(SocketLink):
         try:
             while True:
                 self.recv(NEVER)
-        except (Error, MemoryError):
+        except (Error, MemoryError) as error:
+            raise_if_interrupt(error)
             self.discard()
         finally:
-            self.sock.close()
-            self.session.detach()
+            self.drop()
+
+    def drop(self) -> None:
+        """What is left in it stays unread, so the session must end too."""
+        SocketLink.close(self)
+        self.session.detach(self.sock)

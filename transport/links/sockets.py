@@ -11,10 +11,12 @@ import termios
 from array import array
 from typing import Any
 
+from .. import forks
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from ..form import Form
 from ..head import Head, parse_frame, read_head
+from ..interrupts import locked, raise_if_interrupt
 from ..limits import MAX_HEADER, QUICK_COPY, MiB, format_size
 from ..message import Body, Message, Part
 from .link import Link
@@ -31,6 +33,8 @@ _HANG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
 
 
 def lost(error: OSError | None = None) -> UnavailableError:
+    if error is not None:
+        raise_if_interrupt(error)
     return UnavailableError(f"the connection was lost ({error or 'closed by the peer'})")
 
 
@@ -133,8 +137,8 @@ class SocketLink(Link):
                 self._buffer = self.sock.recv(_READ_AHEAD)
             except BlockingIOError:
                 return self._is_silent()
-            except OSError:
-                pass
+            except OSError as error:
+                raise_if_interrupt(error)
         return True
 
     def _is_silent(self) -> bool:
@@ -258,10 +262,11 @@ class SocketLink(Link):
 
     def abort(self, how: int = socket.SHUT_RDWR) -> None:
         try:
-            self.sock.shutdown(how)
-        except OSError:
-            pass
+            # Under the lock, another thread cannot close the descriptor and have it reused first.
+            locked(forks.LOCK, self.sock.shutdown, how)
+        except OSError as error:
+            raise_if_interrupt(error)
 
     def close(self) -> None:
         self.abort()
-        self.sock.close()
+        locked(forks.LOCK, self.sock.close)

@@ -8,9 +8,16 @@ from collections.abc import Sequence
 
 from .. import forks
 from ..deadline import Deadline
+from ..interrupts import locked
 from .waiting import Waiter
 
 _WOULD_BLOCK = ssl.SSLWantReadError, ssl.SSLWantWriteError
+
+
+def _unless_blocked(count: int | None) -> int:
+    if count is None:
+        raise BlockingIOError
+    return count
 
 
 class TlsSocket:
@@ -21,7 +28,7 @@ class TlsSocket:
             sock, server_side=name is None, do_handshake_on_connect=False, server_hostname=name
         )
         forks.own(self._tls)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.fileno, self.close, self.pending = self._tls.fileno, self._tls.close, self._tls.pending
         self.getsockopt, self.setsockopt = self._tls.getsockopt, self._tls.setsockopt
         self.getpeername = self._tls.getpeername
@@ -43,35 +50,36 @@ class TlsSocket:
         self._tls.sendall(data)
 
     def sendmsg(self, views: Sequence[memoryview], *_: object) -> int:
+        return _unless_blocked(locked(self._lock, self._write, views))
+
+    def _write(self, views: Sequence[memoryview]) -> int | None:
         sent, write = 0, self._tls.write
-        with self._lock:
-            try:
-                for view in views:
-                    while view:
-                        count = write(view)
-                        sent += count
-                        view = view[count:]
-            except _WOULD_BLOCK:
-                if not sent:
-                    raise BlockingIOError from None
+        try:
+            for view in views:
+                while view:
+                    count = write(view)
+                    sent += count
+                    view = view[count:]
+        except _WOULD_BLOCK:
+            return sent or None
         return sent
 
     def recv(self, limit: int) -> bytes:
-        with self._lock:
-            try:
-                return self._tls.recv(limit)
-            except _WOULD_BLOCK:
-                raise BlockingIOError from None
+        try:
+            return locked(self._lock, self._tls.recv, limit)
+        except _WOULD_BLOCK:
+            raise BlockingIOError from None
 
     def recv_into(self, target: memoryview) -> int:
+        return _unless_blocked(locked(self._lock, self._read, target))
+
+    def _read(self, target: memoryview) -> int | None:
         done, read = 0, self._tls.recv_into
-        with self._lock:
-            try:
-                while done < len(target) and (count := read(target[done:])):
-                    done += count
-            except _WOULD_BLOCK:
-                if not done:
-                    raise BlockingIOError from None
+        try:
+            while done < len(target) and (count := read(target[done:])):
+                done += count
+        except _WOULD_BLOCK:
+            return done or None
         return done
 
     def shutdown(self, how: int) -> None:

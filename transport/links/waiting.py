@@ -4,11 +4,9 @@ import math
 import os
 import select
 import socket
-import threading
 from collections.abc import Callable
 from time import monotonic
 
-from .. import forks
 from ..deadline import Deadline
 from ..errors import UnavailableError
 from ..memory import transfers
@@ -22,11 +20,10 @@ _LONGEST_BACKOFF = 127
 class _Spinner:
     """One thread of a process polls at a time: more would only fight over the GIL."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+    busy_until = 0.0  # Unlike a lock, this cannot stay taken after an interrupt or a fork.
 
 
-_SPINNER = forks.in_child(_Spinner(), _Spinner.__init__)
+_SPINNER = _Spinner()
 
 
 class Waiter:
@@ -53,25 +50,22 @@ class Waiter:
 
     def spin(self, poll: Callable[[int], object] | None = None) -> bool:
         """Whether the socket became ready in a short poll, or else `poll` became true."""
-        poll, lock = poll or self.poll, _SPINNER.lock
+        poll = poll or self.poll
         if self._skips:
             self._skips -= 1
-        elif CORES > 1 and lock.acquire(False):
-            try:
-                start = monotonic()
-                # Yielding lets a peer on this very core run, but costs an idle host a tenth.
-                polite = start if self._crowded else start + _SPIN / 2
-                while not poll(0):
-                    if (now := monotonic()) >= polite:
-                        if now > start + _SPIN:
-                            break
-                        os.sched_yield()
-                else:
-                    self._backoff = 0
-                    self._crowded = monotonic() > start + _SPIN / 2
-                    return True
-            finally:
-                lock.release()
+        elif CORES > 1 and (start := monotonic()) >= _SPINNER.busy_until:
+            _SPINNER.busy_until = end = start + _SPIN
+            # Yielding lets a peer on this very core run, but costs an idle host a tenth.
+            polite = start if self._crowded else start + _SPIN / 2
+            while not poll(0):
+                if (now := monotonic()) >= polite:
+                    if now > end:
+                        break
+                    os.sched_yield()
+            else:
+                _SPINNER.busy_until, self._backoff = 0.0, 0
+                self._crowded = monotonic() > start + _SPIN / 2
+                return True
             self._skips, self._crowded = self._backoff, True
             self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
         return False

@@ -4,16 +4,19 @@ Pages cost memory only once touched, and twenty times the time on that first tou
 reused lowest first, and pages go back to the system only after a period without use.
 """
 
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from .. import forks, usage
 from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
-from ..workers import WORKERS
-from .block import ABANDONED, FIRST_LENT, OFFSET_MASK, PAGE, SEGMENT_SHIFT, Home
-from .huge import HUGE_PAGES, HugeExtent, whole_huge_pages
-from .libc import HUGE
+from ..workers import WORKERS, shielded
+from .block import FIRST_LENT, OFFSET_MASK, PAGE, RETIRE, SEGMENT_SHIFT, Home
+from .huge import HugeExtent, whole_huge_pages
 from .ranges import Ranges
+
+T = TypeVar("T")
 
 _MIN_SEGMENT = 64 * MiB
 MAX_SEGMENTS = 4096
@@ -21,16 +24,23 @@ MAX_ADDRESS_SPACE = 32 * physical_memory()
 
 
 class Segment:
+    """`blocks` and `withheld` say what is taken. All else can be worked out again from them."""
+
     def __init__(self, number: int, buffer: Any) -> None:
         self.number = number
         self.buffer = buffer
+        self.blocks: dict[int, int] = {}  # Sizes by offset.
+        self.withheld: dict[int, int] = {}  # Likewise, of what is in no block and yet not free.
         self.free = Ranges(len(buffer))
-        self.blocks = 0
         self.peak = 0  # The end of the highest block handed out in this period,
         self.touched = 0  # and of the highest free page that may be resident.
         self.huge = HugeExtent(len(buffer))
         self.untidy = False  # Some of its free pages may be resident.
-        self.abandoned = False
+        self.retired = False
+
+    def discard(self, start: int, end: int) -> None:
+        """Give pages back to the system."""
+        raise NotImplementedError
 
     def extend_huge(self, start: int, end: int) -> tuple[int, int]:
         """New huge pages may reach past their block, and are then idle pages to be trimmed."""
@@ -39,20 +49,37 @@ class Segment:
             self.touched, self.untidy = max(self.touched, end), True
         return start, end
 
+    def rebuild(self) -> None:
+        free = Ranges(len(self.buffer))
+        free.take(len(self.buffer))
+        position = 0
+        for start, size in sorted((self.blocks | self.withheld | {len(self.buffer): 0}).items()):
+            if position < start:
+                free.give(position, start)
+            position = start + size
+        self.free, self.untidy = free, True
 
-class Arena(Home):
-    """New blocks come from one segment. When that is outgrown, it only drains."""
+
+S = TypeVar("S", bound=Segment)
+
+
+class Arena(Home, Generic[S]):
+    """New blocks come from one segment. When that is outgrown, it only drains.
+
+    An interrupt can stop a change half way, with `_changing` still set. The next change then begins
+    by rebuilding the free lists. Segments are made and trimmed only on other threads.
+    """
 
     numbers = range(1, FIRST_LENT)
-    fills_at_once = False  # Its blocks are shared, and written whole as soon as they are taken.
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         self.outstanding = 0
+        self.reports: deque[int] = deque()  # Of blocks that the peer has freed.
         self._limit = limit
-        self._sizes: dict[int, int] = {}
-        self._segments: dict[int, Segment] = {}
-        self._current: Segment | None = None
+        self._segments: dict[int, S] = {}
+        self._current: S | None = None
+        self._changing = False
         self._made = 0
         self._period_end = 0.0
         usage.register(self)
@@ -63,103 +90,121 @@ class Arena(Home):
             idle = sum(segment.free.below(segment.touched) for segment in self._segments.values())
             return self.outstanding, idle
 
-    def _map(self, number: int, size: int) -> Any:
-        """A new segment's buffer, or OSError."""
-        raise NotImplementedError
-
-    def _discard(self, buffer: Any, start: int, end: int) -> None:
-        """Give pages back to the system."""
+    def _map(self, number: int, size: int) -> S:
+        """A new segment, or OSError. This is never called on the main thread."""
         raise NotImplementedError
 
     def _dropped(self, number: int) -> None:
         """The segment is gone for good."""
 
-    def take(self, size: int, expected: int) -> tuple[int, Any] | None:
-        """A block's id and its segment's buffer. `expected` is the size of the whole message."""
+    def _is_held(self, block: int) -> bool:
+        """False if the block was taken for somebody whom an interrupt kept from getting it."""
+        return block in self.leases
+
+    def _take(self, size: int, expected: int, hand_out: Callable[[int, Segment], T]) -> T | None:
+        """`hand_out` gets a new block's id. `expected` is the size of the whole message."""
         size += -size % PAGE
         if not self.enlisted:
             STEWARD.start()
-            self.enlist()
-        with forks.LOCK:
-            self._reap()
-            if self.outstanding + size > self._limit:
-                return None
-            segment = self._current
-            if segment is None or (offset := segment.free.take(size)) < 0:
-                if (segment := self._grow(size, expected)) is None:
+        while True:
+            with forks.LOCK:
+                if self.released or self.reports or self._changing:
+                    self._reap()
+                if self.outstanding + size > self._limit:
                     return None
-                offset = segment.free.take(size)
-            if offset + size > segment.peak:
-                segment.peak = offset + size
-            block = segment.number << SEGMENT_SHIFT | offset
-            segment.blocks += 1
-            self._sizes[block] = size
-            self.outstanding += size
-            if offset + size <= segment.huge.end or expected < HUGE or not self.fills_at_once:
-                return block, segment.buffer
-            start, end = segment.extend_huge(offset, offset + size)
-        try:
-            HUGE_PAGES.make(segment.buffer, start, end)
-        except BaseException:
-            self.released.append(block)
-            raise
-        return block, segment.buffer
+                self._changing = True
+                segment = self._current
+                if segment is not None and (offset := segment.free.take(size)) >= 0:
+                    if not self.enlisted:
+                        self.enlist()
+                    if offset + size > segment.peak:
+                        segment.peak = offset + size
+                    segment.blocks[offset] = size
+                    self.outstanding += size
+                    taken = hand_out(segment.number << SEGMENT_SHIFT | offset, segment)
+                    self._changing = False
+                    return taken
+                self._changing = False
+            if not shielded(self._grow, segment, size, expected):
+                return None
 
-    def _grow(self, size: int, expected: int) -> Segment | None:
-        if len(self._segments) >= MAX_SEGMENTS:
-            return None
-        segments = self._segments.values()
-        # Doubling keeps the segments few when the receiver keeps all that it gets.
-        largest = max((len(s.buffer) for s in segments if not s.abandoned), default=0)
-        wanted = 1 << (max(_MIN_SEGMENT, 4 * expected, 2 * largest) - 1).bit_length()
-        room = MAX_ADDRESS_SPACE - sum(len(s.buffer) for s in segments)
-        while (number := self.numbers[self._made % len(self.numbers)]) in self._segments:
+    def _grow(self, outgrown: Segment | None, size: int, expected: int) -> bool:
+        with forks.LOCK:
+            if self._current is not outgrown:  # Another thread was first.
+                return True
+            if len(self._segments) >= MAX_SEGMENTS or not self._limit:
+                return False
+            segments = self._segments.values()
+            # Doubling keeps the segments few when the receiver keeps all that it gets.
+            largest = max((len(s.buffer) for s in segments if not s.retired), default=0)
+            wanted = 1 << (max(_MIN_SEGMENT, 4 * expected, 2 * largest) - 1).bit_length()
+            room = MAX_ADDRESS_SPACE - sum(len(s.buffer) for s in segments)
+            while (number := self.numbers[self._made % len(self.numbers)]) in self._segments:
+                self._made += 1
             self._made += 1
-        self._made += 1
-        for attempt in (wanted, size):  # The second is for a process with little address space.
-            if attempt <= room:
-                try:
-                    buffer = self._map(number, attempt)
-                except OSError:
-                    continue
-                self._current = self._segments[number] = Segment(number, buffer)
-                STEWARD.soon(self._trim_outgrown)
-                return self._current
-        return None
+            for attempt in (wanted, size):  # The second is for a process with little address space.
+                if attempt <= room:
+                    try:
+                        self._current = self._segments[number] = self._map(number, attempt)
+                    except OSError:
+                        continue
+                    self.enlist()
+                    STEWARD.soon(self._trim_outgrown)
+                    return True
+            return False
 
     def reap(self) -> None:
         with forks.LOCK:
             self._reap()
 
     def _reap(self) -> None:
-        while self.released:
-            self._give(self.released.popleft())
+        if self._changing:
+            self._rebuild()
+        self._changing = True
+        if self.released:
+            Home._reap(self)
+        reports = self.reports
+        while reports:
+            self._take_report(reports[0])
+            reports.popleft()
+        self._changing = False
 
-    def _give(self, report: int) -> None:
-        block = report & ~ABANDONED
-        size = self._sizes.pop(block, 0)
-        if not size:  # Only a faulty peer reports a block that it does not hold.
+    def _rebuild(self) -> None:
+        for number, segment in self._segments.items():
+            base = number << SEGMENT_SHIFT
+            segment.blocks = {at: n for at, n in segment.blocks.items() if self._is_held(base | at)}
+            segment.rebuild()
+        self.outstanding = sum(sum(each.blocks.values()) for each in self._segments.values())
+
+    def _take_report(self, report: int) -> None:
+        """After an interrupt this is called again, which must do no harm."""
+        if report & RETIRE and (segment := self._segments.get(report >> SEGMENT_SHIFT)):
+            self._retire(segment)
+        Arena._free(self, report & ~RETIRE)
+
+    def _retire(self, segment: Segment) -> None:
+        if segment is self._current:
+            self._current = None
+        segment.retired = True
+
+    def _free(self, block: int) -> None:
+        segment, offset = self._segments.get(block >> SEGMENT_SHIFT), block & OFFSET_MASK
+        if segment is None or offset not in segment.blocks:  # A faulty peer may report anything.
             return
-        self.outstanding -= size
-        segment = self._segments[block >> SEGMENT_SHIFT]
-        segment.blocks -= 1
+        end = offset + segment.blocks[offset]
+        if end > segment.touched:
+            segment.touched = end
         segment.untidy = True
-        if report & ABANDONED:
-            segment.abandoned = True
-            if segment is self._current:
-                self._current = None
-        else:
-            offset = block & OFFSET_MASK
-            segment.free.give(offset, offset + size)
-            if offset + size > segment.touched:
-                segment.touched = offset + size
+        del segment.blocks[offset]
+        self.outstanding -= end - offset
+        segment.free.give(offset, end)
 
     def tend(self, now: float) -> bool:
-        self._trim_outgrown()
         with forks.LOCK:
+            self._trim_outgrown()
             segment = self._current
             if segment is None:
-                return bool(self.released)
+                return False
             if now >= self._period_end:
                 # After a sleep, what was handed out on waking has its period still to come.
                 if now < self._period_end + 1:
@@ -188,11 +233,14 @@ class Arena(Home):
         floor = max(floor, min(whole_huge_pages(floor), segment.huge.end))  # Or it would split one.
         segment.huge.end = min(segment.huge.end, floor)
         if ranges := segment.free.cut(floor, segment.touched):
+            segment.withheld |= {start: end - start for start, end in ranges}
             WORKERS.start_or_run(lambda: self._discard_all(segment, ranges))
         segment.touched = min(segment.touched, floor)
 
     def _discard_all(self, segment: Segment, ranges: list[tuple[int, int]]) -> None:
         for start, end in ranges:
-            self._discard(segment.buffer, start, end)
+            segment.discard(start, end)
             with forks.LOCK:
+                self._reap()  # It mends the free list, if that is needed.
+                del segment.withheld[start]
                 segment.free.give(start, end)

@@ -1,26 +1,21 @@
-"""The owner of a received tensor's memory, and the budget that it counts against."""
+"""The owner of a received tensor's memory, and the pool's record of it."""
 
-import mmap
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import forks
-from ..deadline import NEVER, Deadline
-from ..errors import ResourceExhaustedError
-from ..limits import format_size
+from ..finalizers import when_gone
 from ..steward import Chore
-from .transfers import TRANSFERS
+from .budget import PAGE as PAGE
+from .budget import Budget, Charge
 
-PAGE = mmap.PAGESIZE
 # A block's id is (segment << SEGMENT_SHIFT) | offset.
 SEGMENT_SHIFT = 44
 OFFSET_MASK = (1 << SEGMENT_SHIFT) - 1
-# Set in a reported id: a forked process may still read the block.
-ABANDONED = 1
+# Set in a reported id: the block is free, but its segment or vault must not be written again.
+RETIRE = 1
 # Set in the id of a part that is in GPU memory, or in a vault.
 ON_GPU, BORROWED = 2, 4
 FLAGS = 63
@@ -34,74 +29,83 @@ def whole_pages(size: int) -> int:
     return size + -size % PAGE
 
 
-class Budget:
-    """Bounds the received bytes that are alive at one time."""
+class Lease(Charge):
+    """A weak reference to a Block. When that dies, Python appends this to its pool's `released`.
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.returned: deque[int] = deque()  # Finalizers append here.
-        self._held = 0
+    Unlike a finalizer, that runs no Python code which an interrupt could cut short.
+    """
 
-    def held(self) -> int:
-        self.take(())
-        return self._held
-
-    def take(self, sizes: Sequence[int], deadline: Deadline = NEVER) -> int:
-        """Returns the bytes taken. It waits only for room that a stalled peer holds."""
-        size = 0
-        for part in sizes:
-            size += part + -part % PAGE
-        if self._try(size) and not TRANSFERS.make_room(self, partial(self._try, size), deadline):
-            raise ResourceExhaustedError(
-                f"no room for {format_size(size)}: the receiver holds "
-                f"{format_size(self._held)}, and its max_memory is {format_size(self.limit)}"
-            )
-        return size
-
-    def _try(self, size: int) -> int:
-        """Take `size` bytes, or return how many are lacking."""
-        with forks.LOCK:
-            while self.returned:
-                self._held -= self.returned.popleft()
-            if self._held + size > self.limit:
-                return self._held + size - self.limit
-            self._held += size
-            return 0
-
-
-class Home(Chore):
-    """Where blocks come from. Their ids are appended to `released` when they die."""
-
-    kind: str
-
-    def __init__(self) -> None:
-        self.released: deque[int] = deque()
+    block = 0
+    watched = False  # Its end also wakes the pool.
+    generations: tuple[int, int] | None = None  # The first and last children that inherited it.
 
 
 class Block(np.ndarray[Any, np.dtype[np.uint8]]):
     """The bytes of one part. Every array that is built on them keeps this object alive.
 
     NumPy shortens a chain of views only while their types match, so a subclass on a buffer that
-    is not itself an array stays the base of all of them, and holds the only finalizer.
+    is not itself an array stays the base of all of them.
     """
 
-    __slots__ = ("label", "lease")
+    __slots__ = ("home", "id", "label", "token")
+    home: "Home"
+    id: int
     label: Any  # For live_tensors().
-    lease: tuple[Home, int, Budget | None]
+    token: object  # In a forked child. See children.py.
 
-    def __del__(self) -> None:
-        try:
-            home, block, budget = self.lease
-        except AttributeError:  # A slice of a block.
-            return
+
+class Home(Chore):
+    """A pool that blocks come from. Call its private methods under forks.LOCK."""
+
+    kind: str
+
+    def __init__(self) -> None:
+        self.leases: dict[int, Lease] = {}  # By block, the oldest first.
+        self.released: deque[Lease] = deque()
+        # Blocks that have died here, by the generations of children that may still read them.
+        self.inherited: dict[tuple[int, int], list[Lease]] = {}
+
+    def _lease(
+        self, block: int, buffer: Any, offset: int, size: int, budget: Budget | None = None
+    ) -> Block:
+        if not self.enlisted:
+            self.enlist()
+        owner = Block(size, _BYTE, buffer, offset)
+        owner.home, owner.id = self, block
+        lease = Lease(owner, self.released.append)
+        lease.block, lease.size = block, size + -size % PAGE
+        self.leases[block] = lease
         if budget is not None:
-            budget.returned.append(self.size + -self.size % PAGE)
-        home.released.append(block)
-        if not home.enlisted:
-            home.enlist()
+            budget.charges.append(lease)
+        return owner
 
+    def _free(self, block: int) -> None:
+        """The block has died. After an interrupt this is called again, which must do no harm."""
+        raise NotImplementedError
 
-def lease(buffer: Any, block: int, size: int, home: Home, budget: Budget | None) -> Block:
-    owner = Block(size, _BYTE, buffer, block & OFFSET_MASK)
-    owner.lease = home, block, budget
-    return owner
+    def _reap(self) -> None:
+        released, leases = self.released, self.leases
+        while released:
+            lease = released[0]
+            if lease.generations is not None:
+                self.inherited.setdefault(lease.generations, []).append(lease)
+            elif leases.get(lease.block) is lease:
+                self._free(lease.block)
+                del leases[lease.block]
+            released.popleft()
+
+    def leased(self) -> int:
+        """The bytes of the blocks that are alive here, or perhaps in a forked child."""
+        with forks.LOCK:
+            self._reap()
+            return sum(lease.size for lease in self.leases.values())
+
+    def rest(self) -> bool:
+        with forks.LOCK:
+            for lease in reversed(self.leases.values()):
+                if lease.watched:  # Then so are all the older ones.
+                    break
+                lease.watched = True
+                if (owner := lease()) is not None:
+                    when_gone(owner, self.enlist)
+            return not self.released

@@ -2,18 +2,19 @@
 
 import mmap
 import os
-import weakref
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .. import forks
+from .. import forks, usage
 from ..dtypes import Array
 from ..errors import InvalidArgumentError, ResourceExhaustedError
 from ..steward import IDLE_PERIOD
 from . import libc, memfd
 from .arena import MAX_ADDRESS_SPACE
-from .block import ABANDONED, BORROWED, FLAGS, OFFSET_MASK, SEGMENT_SHIFT, Block, Home
+from .block import BORROWED, FLAGS, OFFSET_MASK, RETIRE, SEGMENT_SHIFT, Block, Home
 from .holes import check_filled
 from .notices import Notices
 from .spans import Spans
@@ -21,6 +22,13 @@ from .vault import SealedFile, Tenancy
 
 _MAX_UNCLAIMED = 1024
 _MAX_WARM = 8
+
+
+@dataclass
+class _Claimed:
+    file: tuple[int, int]  # Its inode and its size.
+    parts: Spans = field(default_factory=Spans)
+    forked: bool = False  # A child may read it for good.
 
 
 class Borrowed(Home):
@@ -38,14 +46,21 @@ class Borrowed(Home):
         self._files: dict[int, SealedFile] = {}
         self._notices = notices
         self._unclaimed: dict[int, tuple[Any, tuple[int, int]]] = {}
-        self._owners: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
-        self._live: dict[int, int] = {}  # The flag that each will be reported with.
-        self._parts: dict[int, Spans] = {}  # Of each that is live.
+        self._live: dict[int, _Claimed] = {}
+        self.reports: deque[int] = deque()
         self._refused = 0  # The last one.
         self._warm: dict[tuple[int, int], list[Any]] = {}  # By file: [mapping, when to drop it].
         self._failure = ""
-        forks.before(self, Borrowed._abandon)
+        forks.before(self, Borrowed._note_fork)
         forks.in_child(self, Borrowed._forget)
+        usage.register(self)
+
+    def usage(self) -> tuple[int, int]:
+        """A tensor keeps the whole file that it is in, however many mappings that has."""
+        with forks.LOCK:
+            self._reap()
+            in_use = {claimed.file for claimed in self._live.values()}
+            return sum(size for _, size in in_use), sum(n for _, n in self._warm.keys() - in_use)
 
     def add(self, number: int, fd: int | None, size: int) -> None:
         if number == self._refused:  # The numbers have come round.
@@ -73,12 +88,12 @@ class Borrowed(Home):
 
     def adopt(self, block: int, size: int, read_only: bool) -> Array:
         number, offset = block >> SEGMENT_SHIFT, block & OFFSET_MASK & ~FLAGS
-        owner = self._owners.get(number)
+        owner = lease() if (lease := self.leases.get(number)) else None
         if owner is None:
             owner = self._claim(number, read_only)
         if offset + size > len(owner):
             raise InvalidArgumentError(f"a part has {size} bytes at {offset}, past its segment")
-        if not self._parts[number].add(offset, size):
+        if not self._live[number].parts.add(offset, size):
             raise InvalidArgumentError("a part overlaps a block that is still in use")
         return np.ndarray(size, np.uint8, owner, offset)
 
@@ -94,14 +109,13 @@ class Borrowed(Home):
             if read_only and (file in self._warm or len(self._warm) < _MAX_WARM):
                 entry = self._warm.setdefault(file, [buffer, 0.0])
                 buffer, entry[1] = entry[0], 0.0
-            self._live[number], self._parts[number] = 0, Spans()
-        self._owners[number] = owner = Block(len(buffer), np.uint8, buffer)
-        owner.lease = self, number, None
+            owner = self._lease(number, buffer, 0, len(buffer))
+            self._live[number] = _Claimed(file)
         return owner
 
     def tenancy(self, owner: Block, array: Array) -> Tenancy | None:
         """What lets other peers map the vault that `array` is the whole of."""
-        file = self._files.get(owner.lease[1])
+        file = self._files.get(owner.id)
         if file is None or array.nbytes != owner.nbytes:
             return None
         tenancy = Tenancy(file, owner)
@@ -121,16 +135,17 @@ class Borrowed(Home):
             self._files.pop(number, None)
             self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED])
 
+    def _free(self, block: int) -> None:
+        if (claimed := self._live.pop(block, None)) is not None:
+            file = self._files.pop(block, None)
+            retire = claimed.forked or (file is not None and not file.reusable)
+            self.reports.append(block << SEGMENT_SHIFT | BORROWED | RETIRE * retire)
+
     def flush(self) -> None:
         with forks.LOCK:
-            numbers = [self.released.popleft() for _ in range(len(self.released))]
-            flags = [(number, self._live.pop(number, 0)) for number in numbers]
-            for number in numbers:
-                self._parts.pop(number, None)
-        for number, flag in flags:
-            if (file := self._files.pop(number, None)) and not file.reusable:
-                flag = ABANDONED
-            self._notices.send(freed=[number << SEGMENT_SHIFT | BORROWED | flag])
+            self._reap()
+            while self.reports:
+                self._notices.send(freed=[self.reports.popleft()])
 
     def tend(self, now: float) -> bool:
         self.flush()
@@ -143,9 +158,9 @@ class Borrowed(Home):
     def close(self) -> None:
         self._unclaimed, self._warm, self._files = {}, {}, {}
 
-    def _abandon(self) -> None:
-        for number in self._live.keys() - set(self.released):
-            self._live[number] = ABANDONED
+    def _note_fork(self) -> None:
+        for number, claimed in self._live.items():
+            claimed.forked |= self.leases[number]() is not None
 
     def _forget(self) -> None:
         self.close()

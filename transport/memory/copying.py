@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..dtypes import Array
+from ..interrupts import insist
 from ..limits import KiB, MiB
 from ..workers import WORKERS
 
@@ -43,16 +44,22 @@ def copy_all(copies: list[Copy], total: int) -> None:
     pieces = [piece for copy in copies for piece in _divide(copy, total // threads)]
     jobs = deque(sorted(pieces, key=lambda copy: copy[0].nbytes))
     del pieces
-    busy = [threading.Lock() for _ in range(threads - 1)]
+    busy = [threading.RLock() for _ in range(threads - 1)]
     try:
         for lock in busy:
             WORKERS.start_or_run(lambda lock=lock: _help(jobs, lock))  # type: ignore[misc]
         _drain(jobs.popleft)
-    finally:
-        jobs.clear()
-        for lock in busy:
-            with lock:
-                pass
+        _join(jobs, busy)
+    except BaseException:
+        insist(lambda: _join(jobs, busy))
+        raise
+
+
+def _join(jobs: deque[Copy], busy: list["threading.RLock"]) -> None:
+    """Wait for the helpers. Their locks are kept, so that one which is late never begins."""
+    jobs.clear()
+    for lock in busy:
+        lock.acquire()
 
 
 def _divide(copy: Copy, share: int) -> list[Copy]:
@@ -69,9 +76,12 @@ def _divide(copy: Copy, share: int) -> list[Copy]:
     return [(target[i : i + step], source[i : i + step]) for i in range(0, len(target), step)]
 
 
-def _help(jobs: deque[Copy], busy: threading.Lock) -> None:
-    with busy:
-        _drain(jobs.pop)
+def _help(jobs: deque[Copy], busy: "threading.RLock") -> None:
+    if busy.acquire(blocking=False):
+        try:
+            _drain(jobs.pop)
+        finally:
+            busy.release()
 
 
 def _drain(take: Callable[[], Copy]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic, thread_time
 from typing import Any
 
+from ..interrupts import raise_if_interrupt
 from ..limits import KiB, MiB
 from . import libc
 from .block import PAGE
@@ -67,6 +68,7 @@ class HugePages:
                 libc.collapse(buffer, first, last)
                 rest = thread_time() - began > _SLOW * _BATCH
             except OSError as error:
+                raise_if_interrupt(error)
                 rest = error.errno != errno.EAGAIN  # That is one page which was busy.
             if rest:
                 self._resting_until = monotonic() + _REST

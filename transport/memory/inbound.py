@@ -9,18 +9,9 @@ from ..shortage import max_descriptors
 from ..workers import WORKERS
 from . import memfd
 from .arena import MAX_ADDRESS_SPACE, MAX_SEGMENTS
-from .block import (
-    ABANDONED,
-    FIRST_LENT,
-    OFFSET_MASK,
-    PAGE,
-    SEGMENT_SHIFT,
-    Block,
-    Budget,
-    Home,
-    lease,
-    whole_pages,
-)
+from .block import FIRST_LENT, OFFSET_MASK, PAGE, RETIRE, SEGMENT_SHIFT, Block, Home, whole_pages
+from .budget import Budget
+from .children import CHILDREN
 from .holes import CarefulReader
 from .notices import Notices
 from .spans import Spans
@@ -36,7 +27,7 @@ class _Segment(memfd.Mapping):
 
     def gaps(self) -> list[tuple[int, int]]:
         gaps, position = [], 0
-        for start, size in sorted(self.live.items()):
+        for start, size in self.live:
             gaps.append((position, start))
             position = max(position, start + whole_pages(size))
         gaps.append((position, len(self.buffer)))
@@ -63,9 +54,13 @@ class Inbound(Home):
         usage.register(self)
 
     def usage(self) -> tuple[int, int]:
+        """Once the peer has gone, pages that it left in a segment of loans count as idle."""
         with forks.LOCK:
-            self._reap()
-            return sum(sum(segment.live.values()) for segment in self._segments.values()), 0
+            in_use, idle = self.leased(), 0
+            for number, segment in self._segments.items():
+                if self._closed and number >= FIRST_LENT:
+                    idle += sum(segment.resident(*gap) for gap in segment.gaps())
+            return in_use, idle
 
     def add(self, number: int, fd: int | None) -> None:
         """Map a segment. If that fails, the frame that names it gets the error."""
@@ -73,6 +68,7 @@ class Inbound(Home):
             if fd is None:
                 raise OSError("this process is out of file descriptors")
             size = memfd.checked_size(fd)
+            CHILDREN.start()
             with forks.LOCK:
                 mapped = sum(len(segment.buffer) for segment in self._segments.values())
                 if len(self._segments) >= self._most or mapped + size > MAX_ADDRESS_SPACE:
@@ -101,14 +97,14 @@ class Inbound(Home):
             elif not segment.live.add(offset, size):
                 fault = "overlaps a block that is still in use"
             else:
-                return lease(segment.buffer, block, size, self, budget)
+                return self._lease(block, segment.buffer, offset, size, budget)
         if segment is None and self._failure:
             raise ResourceExhaustedError(f"cannot map the sender's segment: {self._failure}")
         raise InvalidArgumentError(f"a part {fault}")
 
     def without_holes(self, owner: Block) -> Array:
         """The bytes of an adopted block, for reading once."""
-        block = owner.lease[1]
+        block = owner.id
         reader = self._segments[block >> SEGMENT_SHIFT].reader
         return owner if reader is None else reader.read(owner, block & OFFSET_MASK)
 
@@ -116,8 +112,8 @@ class Inbound(Home):
         """Report a block that was sent and will not be adopted."""
         with forks.LOCK:
             segment = self._segments.get(block >> SEGMENT_SHIFT)
-            if segment is None or block & OFFSET_MASK not in segment.live:
-                self.reports.append(block if segment and not segment.frozen else block | ABANDONED)
+            if segment is None or not segment.live.has(block & OFFSET_MASK):
+                self.reports.append(block if segment and not segment.frozen else block | RETIRE)
         self.enlist()
 
     def collect(self) -> list[int]:
@@ -133,19 +129,23 @@ class Inbound(Home):
             self.reports += reports
         self.enlist()
 
-    def _reap(self) -> None:
-        while self.released:
-            block = self.released.popleft()
-            segment = self._segments.get(block >> SEGMENT_SHIFT)
-            if segment is not None:
-                segment.live.remove(block & OFFSET_MASK)
-                self.reports.append(block | ABANDONED if segment.frozen else block)
+    def _free(self, block: int) -> None:
+        """In this order, an interrupt can lose a report but never repeat one."""
+        segment = self._segments.get(block >> SEGMENT_SHIFT)
+        if segment is not None and (span := segment.live.take(block & OFFSET_MASK)):
+            if segment.frozen:
+                segment.forget_writes(span[0], span[0] + whole_pages(span[1]))
+                block |= RETIRE
+            self.reports.append(block)
 
     def flush(self) -> None:
         while reports := self.collect():
             self._notices.send(freed=reports)
 
     def tend(self, now: float) -> bool:
+        with forks.LOCK:
+            self._reap()
+            CHILDREN.reclaim(self)
         if self._closed:
             WORKERS.start_or_run(self._shed)
         else:
@@ -169,12 +169,10 @@ class Inbound(Home):
                 segment.discard(start, end)
 
     def _freeze(self) -> None:
-        self._reap()
-        for segment in self._segments.values():
-            if segment.live:
-                segment.freeze()
+        for number in {lease.block >> SEGMENT_SHIFT for lease in CHILDREN.mark(self)}:
+            self._segments[number].freeze()
 
     def _forget(self) -> None:
         """In a child: its tensors keep their mappings alive, and nothing is reported."""
         self._segments = {}
-        self.enlisted = True
+        CHILDREN.forget(self)

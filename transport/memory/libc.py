@@ -3,17 +3,19 @@
 import ctypes
 import errno
 import functools
+import itertools
 import mmap
 import os
 from ctypes import c_char, c_char_p, c_int, c_long, c_size_t, c_void_p
 from typing import Any
 
 from ..finalizers import when_gone
+from ..interrupts import raise_if_interrupt
 
 MAP_NORESERVE = 0x4000
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 HUGE = 2 << 20  # The size of a huge page.
-_MREMAP_MAYMOVE_FIXED = 3
+_MREMAP_MAYMOVE, _MREMAP_MAYMOVE_FIXED = 1, 3
 _MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -27,7 +29,10 @@ def _function(name: str, *types: Any) -> Any:
 
 
 def _call(name: str, result: Any, *arguments: Any) -> int:
-    value: int = _function(name, result, *map(type, arguments))(*arguments)
+    return _checked(name, _function(name, result, *map(type, arguments))(*arguments))
+
+
+def _checked(name: str, value: int) -> int:
     if value == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return value
@@ -40,7 +45,20 @@ def memfd_create(name: str, flags: int) -> int:
 def map_file(fd: int, size: int, flags: int, protection: int = READ_WRITE, offset: int = 0) -> Any:
     """A buffer that is unmapped when the last reference to it goes."""
     hint = _aligned_room(size) if protection and size >= HUGE else 0
-    address = _mmap(hint, size, protection, flags, fd, offset)
+    return _own(_mmap(hint, size, protection, flags, fd, offset), size)
+
+
+def duplicate(buffer: Any) -> Any:
+    """A second mapping of the pages of a shared one, or None if there is no room for it."""
+    address, size = _span(buffer, 0, len(buffer))
+    try:
+        twin = _call("mremap", c_long, address, c_size_t(0), size, c_int(_MREMAP_MAYMOVE))
+    except OSError:
+        return None
+    return _own(twin, len(buffer))
+
+
+def _own(address: int, size: int) -> Any:
     buffer: Any = (ctypes.c_ubyte * size).from_address(address)
     buffer.disown = when_gone(buffer, _call, "munmap", c_int, *_span(buffer, 0, size))
     advise(buffer, 0, size, mmap.MADV_DONTDUMP)  # Dumping a sparse file would fill it.
@@ -67,29 +85,42 @@ def collapse(buffer: Any, start: int, end: int) -> None:
 def advise(buffer: Any, start: int, end: int, advice: int) -> None:
     try:
         _call("madvise", c_int, *_span(buffer, start, end), c_int(advice))
-    except OSError:  # Refused for locked pages, and by some sandboxes. It is only advice.
-        pass
+    except OSError as error:  # Refused for locked pages, and by some sandboxes. It is only advice.
+        raise_if_interrupt(error)
 
 
 def is_present(buffer: Any) -> bool:
     """Whether all pages of a buffer that starts on one are known to be in memory."""
+    return resident(buffer) >= len(buffer)
+
+
+def resident(buffer: Any) -> int:
+    """The bytes of those pages that are known to be in memory."""
     size = len(buffer)
     flags = bytearray(-(-size // mmap.PAGESIZE))
     start, vector = (c_void_p(ctypes.addressof(c_char.from_buffer(b))) for b in (buffer, flags))
     try:
         _call("mincore", c_int, start, c_size_t(size), vector)
-    except OSError:
-        return False
-    return 0 not in flags
+    except OSError as error:
+        raise_if_interrupt(error)
+    return (len(flags) - flags.count(0)) * mmap.PAGESIZE
 
 
 def replace(buffer: Any, other: Any) -> None:
-    """Move the mapping of `other` over that of `buffer` in one step. `other` is then void."""
-    source = _span(other, 0, len(other))
-    _call("mprotect", c_int, *source, c_int(READ_WRITE))
-    target, size = _span(buffer, 0, len(buffer))
-    _call("mremap", c_long, *source, size, c_int(_MREMAP_MAYMOVE_FIXED), target)
-    other.disown()
+    """Move the mapping of `other` over that of `buffer` in one step. `other` is then void.
+
+    After an interrupt this may be called again, and it moves the mapping only once.
+    """
+    other.disown()  # First, since it must never be unmapped once its address is another's.
+    results = vars(other).setdefault("moves", [])
+    if not results:
+        source, (target, size) = _span(other, 0, len(other)), _span(buffer, 0, len(buffer))
+        _call("mprotect", c_int, *source, c_int(READ_WRITE))
+        arguments = (*source, size, c_int(_MREMAP_MAYMOVE_FIXED), target)
+        mremap = _function("mremap", c_long, *map(type, arguments))
+        # No bytecode runs between the call and the record of it.
+        results.extend(itertools.starmap(mremap, [arguments]))
+        _checked("mremap", results[0])
 
 
 def _span(buffer: Any, start: int, end: int) -> tuple[c_void_p, c_size_t]:

@@ -72,17 +72,30 @@ class Mapping:
     def __init__(self, fd: int, size: int) -> None:
         self.buffer: Any = libc.map_file(fd, size, mmap.MAP_SHARED)
         self._private = libc.map_file(fd, size, mmap.MAP_PRIVATE, protection=0)
+        self._shared = self.buffer
         self.frozen = False
 
     def freeze(self) -> None:
         """Keep this process's writes to itself from now on.
 
-        It still reads the file wherever it has not written, so those pages must never change.
+        It still reads the file wherever it has not written, so a block's pages must not change
+        while it lives. After an interrupt, this may be called again.
         """
-        if not self.frozen:
-            self.frozen = True
-            libc.replace(self.buffer, self._private)
+        if self._shared is self.buffer:
+            self._shared = libc.duplicate(self.buffer)
+        self.frozen = True
+        libc.replace(self.buffer, self._private)
+
+    def forget_writes(self, start: int, end: int) -> None:
+        """Give back the pages that this process has written since it was frozen."""
+        libc.advise(self.buffer, start, end, mmap.MADV_DONTNEED)
 
     def discard(self, start: int, end: int) -> None:
-        advice = mmap.MADV_DONTNEED if self.frozen else mmap.MADV_REMOVE
-        libc.advise(self.buffer, start, end, advice)
+        """Give pages back to the system, for every process."""
+        if self.frozen:
+            self.forget_writes(start, end)
+        if self._shared is not None:
+            punch(self._shared, start, end)
+
+    def resident(self, start: int, end: int) -> int:
+        return libc.resident(memoryview(self._shared or self.buffer)[start:end])

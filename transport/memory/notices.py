@@ -1,6 +1,7 @@
 """The control socket of a session, which carries segments and word of freed blocks."""
 
 import contextlib
+import errno
 import os
 import select
 import socket
@@ -13,7 +14,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ...protos import tensorwire_pb2 as pb
+from .. import forks
 from ..errors import InvalidArgumentError
+from ..interrupts import raise_if_interrupt
 from ..limits import MiB
 from ..shortage import is_shortage
 from ..steward import Chore
@@ -34,14 +37,13 @@ class Notices(Chore):
         self._outbox: deque[bytes] = deque()
         self._unsent = 0  # The memory that the outbox takes.
         self.dismissed = False
-        self._sending = threading.Lock()
-        self._reading = threading.Lock()
+        self._reading = threading.Lock()  # The main thread never takes it.
 
     def send(self, **fields: Any) -> None:
         if self.dismissed:
             return
         data = pb.Notice(**fields).SerializeToString()
-        with self._sending:
+        with forks.LOCK:
             self._outbox.append(data)
             self._unsent += sys.getsizeof(data)
         if self.tend(0):
@@ -50,24 +52,27 @@ class Notices(Chore):
     def send_now(self, fd: int | None, **fields: Any) -> None:
         """The notice is in the peer's queue when this returns. If not, OSError."""
         if self.tend(0):
-            raise OSError("the peer is not reading its control socket")
+            raise OSError(errno.EAGAIN, "the peer is not reading its control socket")
         data = pb.Notice(**fields).SerializeToString()
-        with self._sending:
+        with forks.LOCK:
             socket.send_fds(self.sock, [data], [] if fd is None else [fd])
 
     def tend(self, now: float) -> bool:
-        with self._sending:
-            try:
-                while self._outbox:
-                    self.sock.send(self._outbox[0], socket.MSG_NOSIGNAL)
-                    self._unsent -= sys.getsizeof(self._outbox.popleft())
-            except OSError as error:
-                if isinstance(error, BlockingIOError) or is_shortage(error):
-                    if self._unsent <= _MAX_UNSENT:
-                        return True
-                    self._dismiss()
-                self._outbox.clear()
-                self._unsent = 0
+        with forks.LOCK:
+            while self._outbox:
+                data = self._outbox.popleft()  # First, so that no interrupt has it sent twice.
+                try:
+                    self.sock.send(data, socket.MSG_NOSIGNAL)
+                except OSError as error:
+                    raise_if_interrupt(error)
+                    if isinstance(error, BlockingIOError) or is_shortage(error):
+                        if self._unsent <= _MAX_UNSENT:
+                            self._outbox.appendleft(data)
+                            return True
+                        self._dismiss()
+                    self._outbox.clear()
+                self._unsent -= sys.getsizeof(data)
+            self._unsent = 0
         return False
 
     def _dismiss(self) -> None:
@@ -107,7 +112,7 @@ class Notices(Chore):
         return bool(poller.poll(0))
 
     def close(self) -> None:
-        with self._reading, self._sending:
+        with self._reading, forks.LOCK:
             self.sock.close()
 
 

@@ -6,31 +6,63 @@ from typing import Any
 
 from .. import forks
 from . import libc, memfd
-from .arena import Arena
+from .arena import Arena, Segment
+from .block import OFFSET_MASK, whole_pages
+from .huge import HUGE_PAGES
+from .libc import HUGE
 from .notices import Notices
 
 
-class Outbound(Arena):
+def _as_it_is(block: int, segment: Segment) -> tuple[int, Segment]:
+    return block, segment
+
+
+class _Segment(Segment):
+    def discard(self, start: int, end: int) -> None:
+        memfd.punch(self.buffer, start, end)
+
+
+class Outbound(Arena[_Segment]):
+    """A block that an interrupt keeps from being sent is lost, until the session ends."""
+
     kind = "shared_out"
-    fills_at_once = True
 
     def __init__(self, notices: Notices, limit: int) -> None:
         super().__init__(limit)
         self._notices = notices
         forks.in_child(self, Outbound._forget)
 
-    def _map(self, number: int, size: int) -> Any:
+    def _map(self, number: int, size: int) -> _Segment:
         with memfd.shared(size, self._notices, number) as fd:
-            return libc.map_file(fd, size, mmap.MAP_SHARED)
-
-    def _discard(self, buffer: Any, start: int, end: int) -> None:
-        memfd.punch(buffer, start, end)
+            return _Segment(number, libc.map_file(fd, size, mmap.MAP_SHARED))
 
     def _dropped(self, number: int) -> None:
         self._notices.send(dropped=number)
 
+    def _is_held(self, block: int) -> bool:
+        return True
+
+    def take(self, size: int, expected: int) -> tuple[int, Any] | None:
+        """A block's id and its segment's buffer. The caller writes the whole block at once."""
+        if (taken := self._take(size, expected, _as_it_is)) is None:
+            return None
+        block, segment = taken
+        if expected >= HUGE and (block & OFFSET_MASK) + size > segment.huge.end:
+            self._make_huge(block, size, segment)
+        return block, segment.buffer
+
+    def _make_huge(self, block: int, size: int, segment: Segment) -> None:
+        offset = block & OFFSET_MASK
+        try:
+            with forks.LOCK:
+                start, end = segment.extend_huge(offset, offset + whole_pages(size))
+            HUGE_PAGES.make(segment.buffer, start, end)
+        except BaseException:
+            self.reports.append(block)
+            raise
+
     def give_back(self, reports: Iterable[int]) -> None:
-        self.released.extend(reports)
+        self.reports.extend(reports)
         if not self.enlisted:
             self.enlist()
 
@@ -42,6 +74,5 @@ class Outbound(Arena):
     def _forget(self) -> None:
         self._limit = self.outstanding = 0
         self._current = None
-        self.released.clear()
-        self._sizes.clear()
+        self.reports.clear()
         self._segments.clear()

@@ -4,7 +4,6 @@ Room is reserved when a header announces a body. So a peer that stopped there wo
 others out with a few bytes, if nobody could take that room back.
 """
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -46,20 +45,19 @@ class Transfer:
             TRANSFERS.enlist()
 
     def cut(self, fault: str) -> None:
-        with TRANSFERS.lock:  # Once it has ended, its link may belong to another call.
+        with forks.LOCK:  # Once it has ended, its link may belong to another call.
             if self in TRANSFERS.open and not self.fault:
                 self.fault = fault
                 self.abort()
 
     def end(self) -> None:
-        with TRANSFERS.lock:
+        with forks.LOCK:
             TRANSFERS.open.discard(self)
 
 
 class Transfers(Chore):
     def __init__(self) -> None:
         self.open: set[Transfer] = set()
-        self.lock = threading.Lock()
         self.enlisted = False
 
     def tend(self, now: float) -> bool:
@@ -70,6 +68,7 @@ class Transfers(Chore):
                 transfer.seen = position, now
             elif now > transfer.seen[1] + STALL:
                 transfer.cut(stalled())
+                transfer.end()  # Its reader cannot, if an interrupt has ended that.
         return bool(watched)
 
     def make_room(self, budget: object, lacking: Callable[[], int], deadline: Deadline) -> bool:

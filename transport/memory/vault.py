@@ -8,16 +8,15 @@ from collections import deque
 from time import monotonic
 from typing import Any, ClassVar
 
-import numpy as np
-
 from .. import forks, usage
 from ..finalizers import when_gone
+from ..interrupts import guarded, raise_if_interrupt
 from ..limits import MiB
 from ..shortage import max_descriptors
 from ..steward import IDLE_PERIOD, STEWARD
-from ..workers import WORKERS
+from ..workers import WORKERS, shielded
 from . import libc, memfd
-from .block import ABANDONED, BORROWED, FIRST_LENT, SEGMENT_SHIFT, Block, Home, whole_pages
+from .block import BORROWED, FIRST_LENT, RETIRE, SEGMENT_SHIFT, Block, Home, whole_pages
 from .huge import HUGE_PAGES, HugeExtent
 from .notices import Notices
 
@@ -29,12 +28,12 @@ _MAX_SPARES = 4
 class SealedFile:
     """A vault's descriptor. A process keeps only so many, and copies instead when it has them."""
 
-    _all: ClassVar[weakref.WeakSet["SealedFile"]] = weakref.WeakSet()
+    _all: ClassVar[set[weakref.ref["SealedFile"]]] = set()
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         when_gone(self, os.close, fd)
-        self._all.add(self)
+        self._all.add(weakref.ref(self, self._all.discard))
         self.buffer: Any = None
         self.touched = 0  # The seal also forbids giving pages back.
         self.huge = HugeExtent(0)
@@ -55,6 +54,13 @@ class Vault(SealedFile):
         self.huge = HugeExtent(planned)  # Only so much is sure to be used.
         self.buffer = libc.map_file(self.fd, size, mmap.MAP_SHARED)
         memfd.seal(self.fd, against_writers=True)
+
+
+def _new_vault(size: int) -> Vault | None:
+    try:
+        return Vault(size) if SealedFile.is_affordable() else None
+    except (AttributeError, OSError):
+        return None
 
 
 class Tenancy:
@@ -94,13 +100,15 @@ class Vaults(Home):
 
     def _retire(self) -> None:
         """A child goes on reading the versions that it inherits."""
-        self._reap()
-        for vault in self._in_use.values():
-            vault.reusable = False
+        for number, vault in self._in_use.items():
+            vault.reusable &= self.leases[number]() is None
 
     def _forget(self) -> None:
         """A child must never write to its parent's."""
-        self._in_use, self._spares, self.enlisted = {}, deque(maxlen=_MAX_SPARES), False
+        self._spares, self.enlisted = deque(maxlen=_MAX_SPARES), False
+        for vault in self._in_use.values():
+            vault.reusable = False
+        self._reap()
 
     def usage(self) -> tuple[int, int]:
         with forks.LOCK:
@@ -110,23 +118,19 @@ class Vaults(Home):
 
     def open(self, purpose: str, size: int) -> Tenancy | None:
         """Room for `size` bytes. None if descriptors are short, or there is no memfd."""
+        return guarded(self._open, purpose, whole_pages(size))
+
+    def _open(self, purpose: str, size: int) -> Tenancy | None:
         STEWARD.start()
-        size = whole_pages(size)
         with forks.LOCK:
             self._reap()
             vault = self._spare(purpose, size)
-        if vault is None:
-            try:
-                if not SealedFile.is_affordable():
-                    return None
-                vault = Vault(size)
-            except (AttributeError, OSError):
-                return None
+        if (vault := vault or shielded(_new_vault, size)) is None:
+            return None
         vault.purpose = purpose
-        number, owner = next(self._numbers), Block(len(vault.buffer), np.uint8, vault.buffer)
         with forks.LOCK:
-            self._in_use[number] = vault
-        owner.lease = self, number, None
+            owner = self._lease(next(self._numbers), vault.buffer, 0, len(vault.buffer))
+            self._in_use[owner.id] = vault
         return Tenancy(vault, owner)
 
     def _spare(self, purpose: str, size: int) -> Vault | None:
@@ -139,11 +143,10 @@ class Vaults(Home):
                 return vault
         return None
 
-    def _reap(self) -> None:
-        while self.released:
-            vault = self._in_use.pop(self.released.popleft(), None)
-            if vault is not None and vault.reusable:
-                self._spares.append((monotonic(), vault))
+    def _free(self, block: int) -> None:
+        vault = self._in_use.pop(block, None)
+        if vault is not None and vault.reusable:
+            self._spares.append((monotonic(), vault))
 
     def tend(self, now: float) -> bool:
         with forks.LOCK:
@@ -174,7 +177,8 @@ class Shares:
             self._open[number] = tenancy
         try:
             self._notices.send_now(tenancy.vault.fd, added=number, sealed_size=tenancy.used)
-        except OSError:
+        except OSError as error:
+            raise_if_interrupt(error)
             self._open.pop(number, None)
             return 0
         return number << SEGMENT_SHIFT | BORROWED
@@ -185,12 +189,13 @@ class Shares:
             self._notices.send(dropped=number, sealed_size=tenancy.used)
 
     def give_back(self, report: int) -> None:
-        tenancy = self._open.pop(report >> SEGMENT_SHIFT, None)
-        if tenancy is not None and report & ABANDONED:
+        number = report >> SEGMENT_SHIFT
+        if report & RETIRE and (tenancy := self._open.get(number)) is not None:
             tenancy.vault.reusable = False
+        self._open.pop(number, None)
 
     def close(self) -> None:
         """A reader still sees changes to the pages that it has not written."""
         self._closed = True
         for number in list(self._open):
-            self.give_back(number << SEGMENT_SHIFT | ABANDONED)
+            self.give_back(number << SEGMENT_SHIFT | RETIRE)
