@@ -8,12 +8,12 @@ import grpc
 
 from ..transport.deadline import Deadline
 from ..transport.errors import DeadlineExceededError, Error, UnavailableError
-from ..transport.grpc_core import survive_signals
 from ..transport.grpc_forks import GRPCIO
 from ..transport.inference_wire import MAX_MESSAGE
 from ..transport.links.grpc import OPTIONS
 from ..transport.outbox import Outbox
 from ..transport.shortage import no_thread
+from ..transport.steward import STEWARD
 from .rpcs import Headers, OneRequestRpc, StreamingRpc
 from .settings import Settings
 
@@ -69,6 +69,7 @@ def open_channel(settings: Settings, foreign: bool = False) -> Channel:
 
 class DirectChannel:
     def __init__(self, settings: Settings, foreign: bool = False) -> None:
+        STEWARD.start()  # In a shortage of threads, fail before gRPC starts, which cannot.
         self._foreign = foreign
         options = list((dict(_OPTIONS) | _FOREIGN).items()) if foreign else _OPTIONS
         target, tls = f"dns:///{settings.address}", settings.tls
@@ -80,32 +81,27 @@ class DirectChannel:
                 self._channel = grpc.insecure_channel(target, options)
             else:
                 self._channel = grpc.secure_channel(target, credentials, options)
-        survive_signals(self._channel)
         self._core: Any = vars(self._channel)["_channel"]
         token = settings.authorization
         self._metadata = () if token is None else (("authorization", token),)
         self._opening = threading.Lock()  # No RPC may come to rely on a thread that fails to start.
         GRPCIO.objects.add(self._channel)
-
-    def is_ready(self) -> bool:
-        """Whether it has a connection now."""
-        try:
-            return bool(self._core.check_connectivity_state(False) == _READY)
-        except ValueError:  # It is closed.
-            return False
+        GRPCIO.adopt(self, self._channel)
 
     def connect(self, deadline: Deadline) -> None:
         """Make sure of a connection before a call is sent, by sending a harmless one first.
 
         A call that fails here has provably not run. Of a later failure, nothing can be known.
         """
-        if not self.is_ready():
-            try:
+        try:
+            if self._core.check_connectivity_state(False) != _READY:
                 ask(self, HEALTH_CHECK, b"", deadline)
-            except Error as error:  # Any other is an answer, as from a server that has no health.
-                if isinstance(error, UnavailableError | DeadlineExceededError):
-                    error.may_have_run = False
-                    raise
+        except ValueError:
+            raise UnavailableError("the channel is closed") from None
+        except Error as error:  # Any other is an answer, as from a server that has no health.
+            if isinstance(error, UnavailableError | DeadlineExceededError):
+                error.may_have_run = False
+                raise
 
     def open(
         self, path: str, only: bytes | None, timeout: float | None, headers: Headers = ()

@@ -20,7 +20,6 @@ from ..transport.errors import (
     UnsupportedError,
 )
 from ..transport.links.grpc import SERVICE
-from ..transport.steward import STEWARD
 from ..transport.version import PROTOCOL
 from ..transport.workers import WORKERS, shielded
 from .channel import Channel, ask, open_channel
@@ -92,7 +91,6 @@ class Endpoint:
             return None
 
     def _connect(self, deadline: Deadline) -> Lane:
-        STEWARD.start()  # In a shortage of threads, fail before gRPC starts, which cannot.
         setup = Setup(self.settings, pb.ConnectResponse(), open_channel(self.settings))
         try:
             self._set_up(setup, deadline)

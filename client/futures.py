@@ -70,8 +70,9 @@ class CallFuture(futures.Future[Any]):
     def _cancel(self) -> None:
         self._cancelling = True
         if (call := self._call) is not None:
-            call.cancel()
-            if call.form.into is not None:
+            if call.form.into is None:
+                WORKERS.start_or_run(call.close)
+            else:
                 call.close()  # It waits for the last write.
         self._settle(None, None)
 

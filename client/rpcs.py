@@ -11,9 +11,9 @@ import grpc
 from ..transport import errors
 from ..transport.deadline import Deadline
 from ..transport.grpc_core import CORE
-from ..transport.interrupts import locked
+from ..transport.grpc_forks import GRPCIO
 from ..transport.outbox import Outbox
-from ..transport.workers import WORKERS, clean_up, shielded
+from ..transport.workers import WORKERS
 
 Headers = Sequence[tuple[str, str]]
 
@@ -39,56 +39,46 @@ class OneRequestRpc:
         headers: Headers,
         foreign: bool,
     ) -> None:
-        # Apart from the rest, since the core leaks a batch whose wait is interrupted.
-        sending = (
+        first = (
             CORE.SendInitialMetadataOperation(headers, 0),
             CORE.SendMessageOperation(request, 0),
             CORE.SendCloseFromClientOperation(0),
+            CORE.ReceiveInitialMetadataOperation(0),
+            CORE.ReceiveMessageOperation(0),
         )
-        batches = (
-            (sending, "sent"),
-            ((CORE.ReceiveInitialMetadataOperation(0), CORE.ReceiveMessageOperation(0)), "message"),
-            ((CORE.ReceiveStatusOnClientOperation(0),), "status"),
-        )
+        batches = (first, "message"), ((CORE.ReceiveStatusOnClientOperation(0),), "status")
         deadline = None if timeout is None else time.time() + timeout
         self._call = channel.segregated_call(
             0, path.encode(), None, deadline, headers, None, batches, None, None
         )
         self._foreign = foreign
-        # Empty during each step. If one is interrupted, the core may have freed the call.
-        self._due = {"sent", "message", "status"}
-        self._status = _CANCELLED, "reading was interrupted"
-        self._reading = threading.RLock()
-        self._over = False  # All its events have been taken.
+        self._due = {"message", "status"}
+        self._status = _CANCELLED, "it was cancelled"
+        self._reading = threading.Lock()
 
     def send(self, data: bytes | None, deadline: Deadline) -> bool:
         return False
 
     def recv(self, expected: bool = True) -> bytes | None:
-        return locked(self._reading, self._recv, expected)
-
-    def _recv(self, expected: bool) -> bytes | None:
-        if (expected or self._foreign) and "status" in self._due and "message" not in self._due:
-            due, self._due = self._due, set()
-            self._call.operate((CORE.ReceiveMessageOperation(0),), "message")
-            self._due = due | {"message"}
-        while self._due:
-            if (data := self._take_event()) is not None:
-                return data
-        self._over = True
+        with self._reading:
+            if (expected or self._foreign) and "status" in self._due and "message" not in self._due:
+                self._call.operate((CORE.ReceiveMessageOperation(0),), "message")
+                self._due.add("message")
+            while self._due:
+                if (data := self._take_event()) is not None:
+                    return data
         if self._status[0]:
             raise _error(_CODES.get(self._status[0]), self._status[1], self._foreign)
         return None
 
     def _take_event(self) -> bytes | None:
-        due, self._due = self._due, set()
         event = self._call.next_event()
         operation, data = event.batch_operations[-1], None
         if event.tag == "status":
             self._status = operation.code(), operation.details()
         elif event.tag == "message":
             data = operation.message()
-        self._due = due - {event.tag}
+        self._due.remove(event.tag)
         return data
 
     def _drain(self) -> None:
@@ -99,19 +89,17 @@ class OneRequestRpc:
 
     def cancel(self) -> None:
         self._call.cancel(_CANCELLED, "it was cancelled")
-        if not self._over:
+        if self._due or self._reading.locked():
             WORKERS.start_or_run(self._drain)
 
 
 class StreamingRpc:
-    """grpcio sends its requests from one thread of its own, and takes its events on another.
-
-    Its locks are taken in Python code, so the main thread leaves that to other threads.
-    """
+    """grpcio sends its requests from one thread of its own, and takes its events on another."""
 
     def __init__(self, call: Any, outbox: Outbox, foreign: bool) -> None:
         self._call, self._outbox, self._foreign = call, outbox, foreign
         self._reading = threading.Lock()
+        GRPCIO.adopt(self, call)
         if not call.add_callback(outbox.close):
             outbox.close()
 
@@ -119,9 +107,6 @@ class StreamingRpc:
         return self._outbox.put(data, deadline)
 
     def recv(self, expected: bool = True) -> bytes | None:
-        return shielded(self._recv)
-
-    def _recv(self) -> bytes | None:
         try:
             with self._reading:
                 return next(self._call, None)
@@ -134,7 +119,7 @@ class StreamingRpc:
         raise _error(code, details, self._foreign)
 
     def cancel(self) -> None:
-        clean_up(self._call.cancel)
+        self._call.cancel()
 
 
 def _error(code: grpc.StatusCode | None, details: str, foreign: bool) -> errors.Error:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorwire as tw
-from tensorwire.client import aio
+from tensorwire.client import admission
 from tensorwire.client.lanes import LANES
 from tensorwire.transport.latest import Latest
 
@@ -167,5 +167,5 @@ def test_in_asyncio_it_gives_the_newest_and_takes_no_place(local, lane, key, mon
             with pytest.raises(tw.CancelledError):
                 await closed
 
-    monkeypatch.setattr(aio, "MAX_IN_FLIGHT", 2)
+    monkeypatch.setattr(admission, "MAX_IN_FLIGHT", 2)
     asyncio.run(main())

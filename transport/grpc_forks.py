@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from . import forks
 from .errors import UnsupportedError
+from .finalizers import when_gone
 from .limits import SILENCE
 from .shortage import check_room
 
@@ -52,6 +53,17 @@ class Grpcio:
             finally:
                 if ours:
                     del os.environ[_SWITCH]  # Programs that this one runs keep their default.
+
+    def adopt(self, owner: object, held: object) -> None:
+        """Free an object of grpcio's on a thread of ours, once `owner` has gone.
+
+        Its finalizer is Python code, which would swallow a Ctrl-C on the main thread.
+        """
+        when_gone(owner, self._release, held)
+
+    def _release(self, held: object) -> None:
+        if not self.usable:
+            self.objects.add(held)
 
     def _after_fork(self) -> None:
         if self._started and self.usable:

@@ -1,16 +1,16 @@
 """The grpc lane: one RPC for each call, and no state between calls."""
 
 import threading
+from functools import partial
 
 from ...transport.deadline import NEVER, Deadline
 from ...transport.errors import CancelledError, Error, UnavailableError
-from ...transport.interrupts import locked, raise_if_interrupt
-from ...transport.limits import QUICK_COPY
+from ...transport.interrupts import locked, on_main_thread
 from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
 from ...transport.links.link import Link
-from ...transport.message import Message, Part
+from ...transport.message import Message
 from ...transport.tasks import Task
-from ...transport.workers import WORKERS, shielded
+from ...transport.workers import WORKERS, clean_up, shielded
 from ..channel import Channel, DirectChannel, Rpc
 from ..rpcs import Headers
 from .lane import Lane, User
@@ -31,7 +31,9 @@ class GrpcLane(Lane):
     def give(self, user: User, link: Link | None, reusable: bool) -> None:
         if reusable and isinstance(link, RpcLink):
             link.finish()
-        super().give(user, link, False)
+        elif link is not None:
+            link.abort()
+        super().give(user, None, False)
 
     def abandon(self, user: User, link: Link | None) -> None:
         """Its calls share nothing that an interrupt could spoil."""
@@ -39,7 +41,11 @@ class GrpcLane(Lane):
 
 
 class RpcLink(GrpcLink):
-    """The RPC starts with the first message, whose size decides which one it is."""
+    """The RPC starts with the first message, whose size decides which one it is.
+
+    The main thread runs none of grpcio's code. That takes locks in Python, so an interrupt could
+    leave them held, and a signal handler that made a call would wait for them for ever.
+    """
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -55,11 +61,10 @@ class RpcLink(GrpcLink):
         try:
             if self._rpc is None:
                 body = message.body
-                whole = not self.two_way and (body is None or body.remaining <= ONE_FRAME)
-                path, only = (_INVOKE, next(pieces)) if whole else (_EXCHANGE, None)
-                self._rpc = self._start(path, only, deadline)
-                if whole:
+                if not self.two_way and (body is None or body.remaining <= ONE_FRAME):
+                    self._ask(_INVOKE, next(pieces), deadline)
                     return
+                self._rpc = shielded(self._open, _EXCHANGE, None, deadline)
             if self.two_way:
                 self._prefetch()  # gRPC tells a sender of the end only once all has been read.
             if not all(self._rpc.send(piece, deadline) for piece in pieces):
@@ -70,32 +75,19 @@ class RpcLink(GrpcLink):
         finally:
             pieces.close()
 
-    def try_send(self, message: Message, deadline: Deadline) -> bool:
-        if self.two_way or type(self._channel) is not DirectChannel or not self._channel.is_ready():
-            return False
-        if len(message.head) + len(message.inline) + message.nbytes > QUICK_COPY:
-            return False
-        if any(type(part) is not Part for part in message.parts):  # It is on a GPU.
-            return False
-        self.send(message, deadline)
-        return True
+    def _ask(self, path: str, request: bytes, deadline: Deadline, headers: Headers = ()) -> None:
+        """Start an RPC that has only this request."""
+        start = partial(self._open, path, request, deadline, headers)
+        if on_main_thread():
+            self._pending = WORKERS.submit(lambda: start().recv())
+        else:
+            start()
 
-    def _start(
+    def _open(
         self, path: str, only: bytes | None, deadline: Deadline, headers: Headers = ()
-    ) -> Rpc:
-        channel = self._channel
-        if type(channel) is not DirectChannel or only is None or not channel.is_ready():
-            return shielded(self._connect_and_open, path, only, deadline, headers)
-        return self._open(path, only, deadline, headers)
-
-    def _connect_and_open(
-        self, path: str, only: bytes | None, deadline: Deadline, headers: Headers
     ) -> Rpc:
         if type(self._channel) is DirectChannel:  # The helper of a forked child does the same.
             self._channel.connect(deadline)
-        return self._open(path, only, deadline, headers)
-
-    def _open(self, path: str, only: bytes | None, deadline: Deadline, headers: Headers) -> Rpc:
         self._rpc = rpc = self._channel.open(path, only, deadline.remaining(), headers)
         if self._aborted:
             rpc.cancel()
@@ -120,12 +112,15 @@ class RpcLink(GrpcLink):
         return data
 
     def _next_or_end(self, deadline: Deadline) -> bytes | None:
-        if self._rpc is None:
-            raise CancelledError("the call was never sent")
         try:
-            if self.two_way or deadline.is_cancelled is not None:  # gRPC keeps only the time.
+            # gRPC keeps only the time of a deadline, and not whether its caller has gone.
+            if self.two_way or deadline.is_cancelled is not None or on_main_thread():
                 self.wait(deadline)
-            return self._rpc.recv() if self._pending is None else self._pending.result()
+            if self._pending is not None:
+                return self._pending.result()
+            if self._rpc is None:
+                raise CancelledError("the call was never sent")
+            return self._rpc.recv()
         except Error as error:
             self.may_have_arrived = error.may_have_run or not isinstance(error, UnavailableError)
             raise
@@ -134,11 +129,18 @@ class RpcLink(GrpcLink):
 
     def finish(self) -> None:
         """Read the status after the last response, so that the RPC does not count as cancelled."""
+        if on_main_thread():
+            WORKERS.start_or_run(self._finish)
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
         if self._rpc is not None and not self._finished:
             try:
                 self._finished = self._rpc.recv(expected=False) is None
-            except Error as error:
-                raise_if_interrupt(error)
+            except Error:
+                pass
+        self.abort()
 
     def hung_up(self) -> bool:
         return self._aborted
@@ -146,4 +148,4 @@ class RpcLink(GrpcLink):
     def abort(self) -> None:
         self._aborted = True
         if self._rpc is not None and not self._finished:
-            self._rpc.cancel()
+            clean_up(self._rpc.cancel)

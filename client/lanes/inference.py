@@ -27,6 +27,7 @@ from ...transport.inference_tensors import (
 from ...transport.links.link import Link
 from ...transport.message import Message
 from ...transport.spelled import spelled_frame
+from ...transport.workers import shielded
 from ..inference_models import describe
 from .grpc import GrpcLane, RpcLink
 
@@ -67,14 +68,11 @@ class _InferenceLink(TranslatingLink, RpcLink):
         data = _request(call, options, message)
         path = f"/{wire.SERVICE}/{'ModelStreamInfer' if self._streamed else 'ModelInfer'}"
         headers = [(field.name, text) for field, text in options.trace.ListFields()]
-        self._start(path, data, deadline, [*headers, (wire.ERRORS_END_STREAM, "true")])
-
-    def try_send(self, message: Message, deadline: Deadline) -> bool:
-        return False  # Translating it takes time for each tensor and each string.
+        self._ask(path, data, deadline, [*headers, (wire.ERRORS_END_STREAM, "true")])
 
     def recv(self, deadline: Deadline) -> Head:
         if self._describing:
-            return self.load(encode(("result", True), describe(self._channel, deadline)))
+            return self.load(encode(("result", True), shielded(describe, self._channel, deadline)))
         if not self._streamed:
             return self.load(
                 encode(("result", True), self._result(self._next_message(deadline))[0])

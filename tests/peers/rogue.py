@@ -69,7 +69,7 @@ def refusal(client, send):
         send(link)
         error = errors.from_wire(link.recv(NEVER.within(10)).error)
     finally:
-        lane.give(link, reusable=False)
+        lane.give(None, link, reusable=False)
     assert not error.may_have_run
     assert (echo(client, random_bytes(MiB)) == random_bytes(MiB)).all()
     return error
@@ -116,7 +116,7 @@ class RogueClient(Rogue):
         self._lane = client._endpoint.lane(NEVER)
         self.link = self._lane.take(NEVER)
         self.link.two_way = True  # Or gRPC would end the request after its first frame.
-        cleanup.callback(self._lane.give, self.link, False)
+        cleanup.callback(self._lane.give, None, self.link, False)
 
     def _carrying(self, value):
         return {"request": pb.Request(method="echo", inputs=[value])}
