@@ -243,12 +243,20 @@ class Window(_message.Message):
     def __init__(self, block: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("request", "item", "response", "window", "parts", "tail", "geometry", "inline", "body")
+    __slots__ = ("request", "item", "response", "window", "parts", "repeats", "tail", "geometry", "inline", "body")
+    class RepeatsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ITEM_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     GEOMETRY_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
@@ -258,11 +266,12 @@ class Frame(_message.Message):
     response: Response
     window: Window
     parts: _containers.RepeatedCompositeFieldContainer[Part]
+    repeats: _containers.ScalarMap[int, int]
     tail: bytes
     geometry: bytes
     inline: bytes
     body: bytes
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., tail: _Optional[bytes] = ..., geometry: _Optional[bytes] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., response: _Optional[_Union[Response, _Mapping]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., repeats: _Optional[_Mapping[int, int]] = ..., tail: _Optional[bytes] = ..., geometry: _Optional[bytes] = ..., inline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("protocol", "fallbacks")

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorwire as tw
@@ -9,7 +10,7 @@ from tensorwire.client.rpcs import OneRequestRpc
 from tensorwire.transport.memory.inbound import Inbound
 from tensorwire.transport.memory.vault import Shares
 
-from .harness import MiB, eventually, random_bytes
+from .harness import MiB, echo, eventually, random_bytes
 
 
 def test_a_handlers_failure_does_not_free_the_item_that_its_thread_is_reading(monkeypatch):
@@ -80,3 +81,24 @@ def test_an_rpc_that_is_cut_off_after_its_error_keeps_no_inputs(server, monkeypa
         except tw.NotFoundError:
             del value
         eventually(lambda: alive() is None)
+
+
+def test_close_cancels_a_call_on_a_link_that_another_is_still_giving_back(server, key):
+    paused, go = threading.Event(), threading.Event()
+
+    class PausingSet(set):
+        def discard(self, item):
+            if not paused.is_set():
+                paused.set()
+                go.wait(10)
+            super().discard(item)
+
+    with tw.connect(server.address, lane="tcp") as client, ThreadPoolExecutor() as pool:
+        client._endpoint.ready_lane().busy = PausingSet()
+        first = pool.submit(echo, client, 1)
+        assert paused.wait(10)
+        second = client.submit("hold_many", {"key": key})
+        go.set()
+        assert first.result(10) == 1
+        client.close()
+        assert isinstance(second.exception(10), tw.CancelledError)

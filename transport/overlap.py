@@ -16,7 +16,7 @@ from .limits import KiB
 from .memory.copying import copy_one
 from .message import to_bytes
 from .tree import Path
-from .view import View, address, split
+from .view import View, address, identity, split
 
 _COMPARED_AT_ONCE = 64 * KiB  # Both copies stay in the cache.
 _GPU_RANGE = 1 << 64  # In a footprint, each GPU has a range of addresses apart from the host's.
@@ -149,7 +149,7 @@ class Overlaps:
         """For each of `group`, the first of them that is the same tensor under another name."""
         firsts: dict[object, Path] = {}
         return {
-            path: firsts.setdefault(_identity(self._targets[path].array), path) for path in group
+            path: firsts.setdefault(identity(self._targets[path].array), path) for path in group
         }
 
     def conflict(self, group: list[Path], sources: Mapping[Path, View]) -> list[Path]:
@@ -157,7 +157,7 @@ class Overlaps:
         firsts = self.distinct(group)
         for path, first in firsts.items():
             one, other = sources[first], sources[path]
-            if (one.device, _identity(one.array)) == (other.device, _identity(other.array)):
+            if (one.device, identity(one.array)) == (other.device, identity(other.array)):
                 continue
             if not _same_bytes(_on_host(one), _on_host(other)):
                 return [first, path]
@@ -186,10 +186,6 @@ class Overlaps:
 
 
 _NONE = Overlaps({})
-
-
-def _identity(array: Array) -> object:
-    return address(array), array.shape, array.strides, array.dtype
 
 
 def _share_memory(one: Array, other: Array) -> bool:

@@ -27,16 +27,12 @@ from .plan import Leaf
 from .resident import InVault, Resident
 from .tensor import view_of
 from .tree import map_tensors
-from .view import View, address, aligned_empty
+from .view import View, aligned_empty, identity
 
 _VAULTS = Vaults()
 _PARSED, _PARSED_PER_BYTE = 2 * KiB, 8  # What a head takes as objects.
 # Without a vault it takes one more copy, which costs what an Upload does for items of this size.
 _ITEM, _LARGEST_COPY = 32 * KiB, 64 * MiB
-
-
-def _identity(array: Array) -> object:
-    return address(array), array.shape, array.strides, array.dtype
 
 
 def pack(
@@ -52,17 +48,17 @@ def pack(
     in_vault = VAULT_FROM <= message.nbytes <= largest_vault
     if not in_vault and message.nbytes > min(max(VAULT_FROM, _ITEM * items), _LARGEST_COPY):
         return None
-    small = [_identity(a) for part in message.parts for _, a in part.pieces if a.nbytes < SMALL]
+    small = [identity(a) for part in message.parts for _, a in part.pieces if a.nbytes < SMALL]
     if len(set(small)) < len(small):  # Tied weights are stored once, which a pack cannot do.
         return None
     starts: dict[object, tuple[int, Part]] = {}
     offsets, size = [], 0
     for part in message.parts:
-        identity = _identity(part.pieces[0][1]) if len(part.pieces) == 1 else part
-        if identity not in starts:
-            starts[identity] = size, part
+        same = identity(part.pieces[0][1]) if len(part.pieces) == 1 else part
+        if same not in starts:
+            starts[same] = size, part
             size += whole_pages(part.size)
-        offsets.append(starts[identity][0])
+        offsets.append(starts[same][0])
 
     def copy(buffer: Any) -> None:
         copy_all([c for start, part in starts.values() for c in part.copies(buffer, start)], size)

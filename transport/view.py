@@ -113,6 +113,11 @@ class _Foreign:
         }
 
 
+def identity(array: Array) -> object:
+    """Equal for arrays that read the same memory in the same way."""
+    return address(array), array.shape, array.strides, array.dtype
+
+
 def address(array: Array) -> int:
     pointer: int = array.__array_interface__["data"][0]
     return pointer

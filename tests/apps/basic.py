@@ -46,6 +46,10 @@ def register(server):
         return np.broadcast_to(np.uint8(fill), size)
 
     @server.method
+    def repeat(value, times):
+        return [value] * times
+
+    @server.method
     def keep(value):
         kept.append(value)
 

@@ -212,6 +212,24 @@ def test_the_trace_goes_in_the_headers():
         assert run_script(source, address) == "True"
 
 
+def test_a_handler_that_says_it_failed_to_connect_is_not_run_again():
+    runs = []
+
+    class Forwarding(Standard):
+        def ModelInfer(self, request, context):
+            runs.append(request.model_name)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "failed to connect to all addresses")
+
+    with serving(Forwarding()) as address:
+        client = tw.connect(address)
+        with pytest.raises(tw.UnavailableError) as caught:
+            client.call("m")
+        assert (runs, caught.value.may_have_run) == (["m"], True)
+    with client, pytest.raises(tw.UnavailableError) as caught:
+        client.call("m")
+    assert not caught.value.may_have_run
+
+
 def test_a_server_of_neither_protocol_is_refused():
     with serving(None) as address, pytest.raises(tw.UnsupportedError, match="neither"):
         tw.connect(address)

@@ -89,14 +89,16 @@ class GrpcLink(Link):
         inline, rest = fields.cut(fields.INLINE, rest)
         tail, rest = fields.cut(fields.TAIL, rest)
         head = read_head(bytes(rest))
+        self._owed, self.tail = head.nbytes, None
         if head.compact:
-            self.tail = parse_frame(bytes(tail)) if tail else None
+            if tail:
+                self._read_tail(head, bytes(tail))
             self._chunk, self._inline = chunk or _NOTHING, bytes(inline)
         else:
             self.tail = frame = head.frame
+            self._repeats = {}
             self._chunk = chunk or memoryview(frame.body)
             self._inline = bytes(inline) or frame.inline
-        self._owed = head.nbytes
         return head
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:

@@ -10,8 +10,9 @@ from ..deadline import Deadline
 from ..dtypes import UINT8, Array
 from ..errors import Error, UnavailableError
 from ..form import Form
+from ..gpu.copies import copy_all
 from ..gpu.staging import in_runs
-from ..head import Head
+from ..head import Head, parse_frame
 from ..interrupts import is_interrupt
 from ..memory.block import FLAGS, PAGE
 from ..memory.budget import Budget
@@ -21,11 +22,13 @@ from ..memory.transfers import Transfer
 from ..message import Body, Message
 from ..placement import Placement
 from ..view import View
+from .repeats import REPEATED_FROM, read_repeats, without_repeats
 
 if TYPE_CHECKING:
     from .session import Session
 
 BY_CUDA_IPC = 1  # In place of a block's id.
+_NO_REPEATS: dict[int, int] = {}
 
 
 class Link:
@@ -47,13 +50,16 @@ class Link:
         # Of the last frame: what has the fields that vary from call to call, if it has any.
         self.tail: pb.Frame | None = None
         self._inline = b""
+        self._repeats = _NO_REPEATS  # Those that `tail` names, if there is a tail.
         self._blocks: deque[int] = deque()  # One for each unclaimed part, on the shm lane.
         self._owed = 0  # Bytes that are still on the link.
 
     def stage(self, message: Message, deadline: Deadline, on_host: bool = False) -> None:
         """Decide where the parts go. Afterwards only `message.unsent()` reads their tensors."""
-        if message.parts:
-            message.body, message.parts = Body(in_runs(message.parts)), ()
+        if parts := message.parts:
+            if message.nbytes >= 2 * REPEATED_FROM and len(parts) > 1:
+                parts = without_repeats(message)
+            message.body, message.parts = Body(in_runs(parts)), ()
 
     def send(self, message: Message, deadline: Deadline) -> None:
         """When this ends, nothing reads the message's tensors. After an error, close the link."""
@@ -69,6 +75,14 @@ class Link:
 
     def recv(self, deadline: Deadline) -> Head:
         raise NotImplementedError
+
+    def _read_tail(self, head: Head, data: bytes) -> None:
+        """Call this once `_owed` and `_blocks` are set."""
+        self.tail = tail = parse_frame(data)
+        self._repeats = _NO_REPEATS
+        if tail.repeats and not self._blocks:
+            self._repeats = read_repeats(tail, head.sizes)
+            self._owed -= sum(head.sizes[index] for index in self._repeats)
 
     def recv_value(self, head: Head, form: Form, budget: Budget, deadline: Deadline) -> Any:
         plan = head.plan  # Every shape is checked before memory is taken.
@@ -107,6 +121,8 @@ class Link:
         blocks, sizes, total = self._blocks, head.sizes, head.nbytes
         windowed: list[View] = []
         borrowed: list[int] = []
+        repeats = self._repeats if self.tail is not None else _NO_REPEATS
+        targets: list[View] = []
         reserved, transfer = budget.take(sizes, self, deadline), None
         try:
             if self._owed or BY_CUDA_IPC in blocks:
@@ -137,17 +153,22 @@ class Link:
                 if block:
                     windowed.append(target)
                 else:
-                    self._stream_into(target, placement, deadline)
+                    if len(targets) not in repeats:
+                        self._stream_into(target, placement, deadline)
+                    targets.append(target)
                 if blocks:
                     blocks.popleft()
             if windowed:
                 self._read_windows(windowed, deadline)
             if placement is not None:
                 placement.flush()
+            if repeats:
+                copy_all((targets[index], targets[first]) for index, first in repeats.items())
             if borrowed and not (placement is not None and placement.only_reads):
                 copy_small_parts(parts, borrowed, budget)
         except BaseException as error:
             parts.clear()
+            targets.clear()
             if transfer and transfer.fault and isinstance(error, Error) and not is_interrupt(error):
                 raise UnavailableError(transfer.fault) from None
             raise

@@ -15,7 +15,7 @@ from .. import forks
 from ..deadline import Deadline
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from ..form import Form
-from ..head import Head, parse_frame, read_head
+from ..head import Head, read_head
 from ..interrupts import locked, raise_if_interrupt
 from ..limits import MAX_HEADER, QUICK_COPY, MiB, format_size
 from ..message import Body, Message, Part
@@ -163,6 +163,7 @@ class SocketLink(Link):
             (self._owed <= len(self._buffer) or self._body_comes_at_once())
             and (form.device is None or form.device == "cpu")
             and form.into is None
+            and not (self._repeats and self.tail)
             and head.is_light()
         )
 
@@ -197,7 +198,9 @@ class SocketLink(Link):
         self._owed = head.nbytes
         if notes_size:
             self._read_notes(head, data[notes_at:inline_at])
-        self.tail = parse_frame(data[tail_at:notes_at]) if tail_size else None
+        self.tail = None
+        if tail_size:
+            self._read_tail(head, data[tail_at:notes_at])
         return head
 
     def _read_notes(self, head: Head, notes: bytes) -> None:
