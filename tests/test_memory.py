@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -244,6 +245,14 @@ def test_a_client_that_is_closed_or_dropped_leaves_nothing(server, lane, no_gc):
         use().close()
         use()
     eventually(lambda: all(now <= before for now, before in zip(held(), baseline, strict=True)))
+
+
+def test_a_session_that_has_ended_needs_no_collection(server, no_gc):
+    """Each interrupt ends one, so they would add up."""
+    with tw.connect(server.address, lane="shm") as client:
+        session = weakref.ref(client._endpoint.ready_lane().session)
+    del client
+    eventually(lambda: session() is None)
 
 
 def test_abandoned_calls_and_failed_connections_leave_nothing(lane):

@@ -60,12 +60,13 @@ class Imports:
         self._unclosed: set[int] = set()  # Those, and the slabs that are on their way out.
         self._opening = threading.Lock()
         self._freed: deque[int] = deque()
+        self._closing = False
         self._on_closed: Callable[[], object] | None = None
         self._pid = os.getpid()
 
     def add(self, announced: pb.Slab) -> None:
         number = announced.number
-        has_room = len(self._unclosed) < 2 * MAX_SLABS and self._on_closed is None
+        has_room = len(self._unclosed) < 2 * MAX_SLABS and not self._closing
         if has_room and number not in self._unclosed and len(announced.handle) == cuda.HANDLE_SIZE:
             slab = _Slab(announced)
             when_gone(slab, self._close_soon, number, slab.mappings)
@@ -173,6 +174,8 @@ class Imports:
 
         A tensor that is used in place keeps its slab open, and so the session.
         """
-        self._on_closed = on_closed
+        self._closing = True
         self._slabs.clear()
-        return not self._unclosed
+        # It refers to the session, so keeping it for longer would make a cycle.
+        self._on_closed = on_closed if self._unclosed else None
+        return self._on_closed is None
