@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..protos import tensorwire_pb2 as pb
 from .errors import UnsupportedError
 from .memo import cached_property
+from .workers import import_shielded
 
 Array = NDArray[Any]
 
@@ -30,8 +31,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.extended:
-            import ml_dtypes
-
+            ml_dtypes = import_shielded("ml_dtypes")
             return np.dtype(getattr(ml_dtypes, self.name))  # type: ignore[no-any-return]
         return np.dtype(self.name if self.itemsize else object)
 

@@ -1,5 +1,6 @@
 """The caller's own tensors, which `into=` asks a result to be written to."""
 
+import functools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from .plan import Leaf
 from .tensor import view_of
 from .tree import Path, map_tensors
 from .view import View
+from .workers import import_shielded
 
 if TYPE_CHECKING:
     from .frameworks.torch_module import ModuleTarget
@@ -39,9 +41,7 @@ class Targets:
         self._twins: dict[Path, Path] = {}
         self._module: ModuleTarget | None = None
         if exhaustive and _is_module(into):
-            from .frameworks import torch_module
-
-            self._module = torch_module.ModuleTarget(into)
+            self._module = _module_target()(into)
             into = self._module.tensors
         self._partial = partial and self._module is not None
         # The value arrives as NumPy arrays, and the module then loads them itself.
@@ -187,6 +187,12 @@ class Targets:
             error.args = (f"{error}; the tensors of into= are partly written",)
         elif self.partly_written:
             error.add_note("The tensors of into= are partly written.")
+
+
+@functools.cache
+def _module_target() -> "type[ModuleTarget]":
+    kind: type[ModuleTarget] = import_shielded(".frameworks.torch_module", __package__).ModuleTarget
+    return kind
 
 
 def _is_module(candidate: object) -> bool:

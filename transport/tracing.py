@@ -10,19 +10,19 @@ from typing import Any
 
 from .errors import Error, printable
 from .version import VERSION
+from .workers import import_shielded
 
 HEADERS = ("traceparent", "tracestate", "baggage")
 
 
 class _Api:
     def __init__(self) -> None:
-        from opentelemetry import context, trace
-        from opentelemetry.baggage.propagation import W3CBaggagePropagator
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-        self.context, self.trace = context, trace
-        self.tracer = trace.get_tracer("tensorwire", VERSION)
-        self.propagators = TraceContextTextMapPropagator(), W3CBaggagePropagator()
+        self.context = import_shielded("opentelemetry.context")
+        self.trace = import_shielded("opentelemetry.trace")
+        self.tracer = self.trace.get_tracer("tensorwire", VERSION)
+        w3c = import_shielded("opentelemetry.trace.propagation.tracecontext")
+        baggage = import_shielded("opentelemetry.baggage.propagation")
+        self.propagators = w3c.TraceContextTextMapPropagator(), baggage.W3CBaggagePropagator()
 
 
 _api = functools.cache(_Api)

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import importlib
 import operator
 import sys
 import threading
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from . import forks
 from .errors import ResourceExhaustedError
@@ -115,6 +116,17 @@ def shielded(step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     if is_nested():  # The step could wait for ever for the lock that this thread holds.
         raise nested()
     return run_by(WORKERS.start_or_run, partial(step, *args, **kwargs)).result()
+
+
+def import_shielded(name: str, package: str | None = None) -> Any:
+    """Import a module on its first use. Cache the result, because this waits for a thread.
+
+    An interrupt inside the import machinery can leave the module's lock held, and every other
+    thread that needs the module then hangs.
+    """
+    if is_nested():
+        return importlib.import_module(name, package)
+    return shielded(importlib.import_module, name, package)
 
 
 def clean_up(step: Callable[[], object]) -> None:

@@ -9,7 +9,8 @@ from typing import Any, Protocol, cast
 from ..device import Device
 from ..memo import by_type
 from ..view import View
-from . import protocols
+from ..workers import import_shielded
+from . import numpy, protocols
 
 
 class Adapter(Protocol):
@@ -43,7 +44,11 @@ _VIEWERS: dict[type, Callable[[Any], View]] = {}
 
 @functools.cache
 def adapter(framework: str) -> Adapter:
-    return cast(Adapter, importlib.import_module(f".{framework}", __name__))
+    if framework == "numpy":  # It is in use everywhere, and must not cost a thread.
+        return cast(Adapter, numpy)
+    if framework not in sys.modules:  # A framework may set up state for the thread that imports it.
+        importlib.import_module(framework)
+    return cast(Adapter, import_shielded(f".{framework}", __name__))
 
 
 def framework_of(candidate: object) -> str | None:
