@@ -211,7 +211,8 @@ class Arena(Home, Generic[S]):
                     self._trim(segment, segment.peak)
                     segment.peak = 0
                 self._period_end = now + IDLE_PERIOD
-            return segment.untidy or segment.peak > 0
+            # An interrupt can leave a new segment unused, and that must be dropped too.
+            return segment.untidy or segment.peak > 0 or not segment.blocks
 
     def _trim_outgrown(self) -> None:
         with forks.LOCK:

@@ -1,0 +1,23 @@
+"""What an interrupted step has made is given back, though nothing ever uses it."""
+
+from ..harness import run_script
+
+
+def test_a_segment_that_was_made_for_an_interrupted_loan_is_dropped(server):
+    script = """
+        from tensorwire.transport.memory import arena
+        from tests.harness import eventually, segments
+
+        def grow_and_interrupt(*arguments):
+            shielded(*arguments)
+            raise KeyboardInterrupt
+
+        client = tw.connect(sys.argv[1], lane="shm")
+        shielded, arena.shielded, arena.IDLE_PERIOD = arena.shielded, grow_and_interrupt, 0.5
+        try:
+            client.loan(1 << 20, "uint8")
+        except KeyboardInterrupt:
+            print(segments(os.getpid()) > 0)
+        eventually(lambda: not segments(os.getpid()))
+    """
+    assert run_script(script, server.address) == "True"
