@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tensorwire as tw
 from tensorwire.transport.links.link import Link

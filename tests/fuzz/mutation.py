@@ -182,11 +182,15 @@ class Mutator:
             elif isinstance(value, int | float | str | bytes):
                 setattr(message, field.name, self._any(value, False))
             elif hasattr(value, "keys"):
-                self._map(value)
+                self._map(value, field)
             else:
                 self._repeated(value, field)
 
-    def _map(self, mapping):
+    def _map(self, mapping, field):
+        key_field = field.message_type.fields_by_name["key"]
+        if key_field.type != key_field.TYPE_STRING:
+            mapping[self.random.randrange(6)] = self.random.randrange(6)
+            return
         known = mapping and self._chance(0.5)
         key = self.random.choice(sorted(mapping)) if known else self._text("")
         key = key.encode(errors="replace").decode()
