@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 from .. import forks
 from ..dtypes import Array
 from ..errors import Error, ResourceExhaustedError, UnsupportedError
+from ..interrupts import raise_if_interrupt
 from ..view import address
 
 P = ParamSpec("P")
@@ -111,6 +112,8 @@ def _checked(function: Callable[P, T]) -> Callable[P, T]:
         except Error:
             raise
         except Exception as error:
+            if not hasattr(error, "status"):  # It is not CUDA's own.
+                raise_if_interrupt(error)
             full = isinstance(error, MemoryError) or getattr(error, "status", 0) == _OUT_OF_MEMORY
             text = str(error) if hasattr(error, "status") else f"{type(error).__name__}: {error}"
             raise (ResourceExhaustedError if full else Error)(f"CUDA: {text.strip()}") from None
@@ -178,9 +181,8 @@ def device_of(pointer: int) -> int:
     return device.value
 
 
-@_checked
 def to_cupy(device: int, array: Array) -> Any:
-    """A CuPy array on the memory that `array` describes, which it keeps alive."""
+    """A CuPy array on the memory that `array` describes, which it keeps alive. No CUDA call."""
     cupy = _cupy()
     memory = cupy.cuda.UnownedMemory(address(array), array.nbytes, array, device)
     return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)

@@ -27,8 +27,8 @@ class SharedGpu:
     def view(self, offset: int, size: int) -> View:
         segment = self.segment
         owner = Owner(self, segment.pointer + offset, size)
-        when_gone(owner, QUARANTINE.add, segment.context, size, self._forget_view)
         self.views.append(None)
+        when_gone(owner, QUARANTINE.add, segment.context, size, self._forget_view)
         return owner.view(segment.device)
 
     def _forget_view(self) -> None:

@@ -51,14 +51,16 @@ class _GpuRun(Part):
         self._parts = parts
 
     def chunks(self) -> Iterator[memoryview]:
-        """If this is abandoned, a copy may still run. It writes only to its own chunk."""
         chunk, wanted = None, min(self.size, _CHUNKS_ALIVE * _CHUNK)
         for pieces, size in self._batches():
             job = Job(partial(_download, pieces, size, wanted))
-            job.start()
-            if chunk is not None:
-                yield chunk
-            chunk = job.task.result()
+            try:
+                job.start()
+                if chunk is not None:
+                    yield chunk
+                chunk = job.task.result()
+            finally:
+                job.end()  # The sender may free its tensors as soon as the body is given up.
         if chunk is not None:
             yield chunk
 

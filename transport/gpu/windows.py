@@ -14,6 +14,7 @@ from ...protos import tensorwire_pb2 as pb
 from ..deadline import Deadline
 from ..dtypes import Array
 from ..errors import Error, InvalidArgumentError
+from ..interrupts import raise_if_interrupt
 from ..message import Message, Part, Unsent
 from ..usage import FALLBACKS
 from ..view import View
@@ -67,8 +68,8 @@ class Shipment(Unsent):
             try:
                 send(window)
             except Error as error:
-                if not error.from_call:  # Or a signal handler raised it, and the window may be out.
-                    self._exports.give_back(block)
+                raise_if_interrupt(error)  # Then the window may have gone out whole.
+                self._exports.give_back(block)
                 raise
 
     @on_gpu_thread
