@@ -102,13 +102,11 @@ def test_the_stores_memory_shows_a_reader_nothing_of_other_calls(server, client,
     secret = rig.upload(np.full(4 * MiB, 0x55, np.uint8))
     odd = [rig.upload(np.ones(40_001, np.uint8)) for _ in range(50)]
     echo(client, [secret[: 2 * MiB], secret])
-    for value in (
-        odd,
-        odd[:3],
-    ):  # The store keeps the first where it arrives, and copies the other.
+    # The store keeps the first of these where it arrives, and copies the other.
+    for value in (odd, odd[:3]):
         client.put(key, value)
         with tw.connect(server.address) as reader:
-            kept = tw.Tensor(reader.get(key, copy=False)[0])
+            kept = reader.get(key, copy=False, framework="tensor")[0]
             ((start, size),) = Owner.of_whole(kept._view.array).allocation.mappings.values()
             whole = tw.Tensor.from_pointer(start, [size], "uint8", "cuda:0")
             assert set(np.unique(rig.download(whole))) <= {0, 1}
