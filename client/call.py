@@ -116,11 +116,11 @@ class Call(Request):
         if self._receiver == thread:
             self._receiver = 0
         release(self._lock)
+        if self._sender == thread:
+            self._sender = 0
+        if self._sending is not None:
+            release(self._sending)
         if self.failure is None:
-            if self._sender == thread:
-                self._sender = 0
-            if self._sending is not None:
-                release(self._sending)
             if self.before_closing is not None and on_main_thread():
                 self.before_closing()
             shielded(self._abandon)

@@ -1,6 +1,8 @@
 """Reading and writing DLPack capsules."""
 
 import ctypes
+import functools
+import operator
 from ctypes import c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -74,12 +76,12 @@ class _Consumed:
     """Gives a tensor back to its producer when the last view of it goes."""
 
     def __init__(self, managed: Any) -> None:
-        self._deleter = managed.deleter
-        self._address = ctypes.addressof(managed)
+        if managed.deleter:
+            self._give_back = functools.partial(managed.deleter, ctypes.addressof(managed))
 
-    def __del__(self) -> None:
-        if self._deleter:
-            self._deleter(self._address)
+    _give_back: Any = int  # Calling this does nothing.
+    # This finalizer runs no Python code, in which Ctrl-C would be swallowed and the tensor leaked.
+    __del__: Any = property(operator.attrgetter("_give_back"))
 
 
 def is_capsule(candidate: object) -> bool:

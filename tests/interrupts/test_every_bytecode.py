@@ -10,6 +10,7 @@ import os
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 import tensorwire as tw
 from tensorwire.transport import forks
@@ -137,3 +138,17 @@ def test_the_asyncio_client(server, lane, ledger, new_sweep, operation):
 def test_the_servers_own_store(ledger, new_sweep, operation):
     with tw.Server(":0", store=tw.Store("4MiB", 2)) as own:
         sweep_through(new_sweep("store"), partial(operation, own.store, ledger), ledger)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "tensor"])
+def test_each_framework(server, ledger, new_sweep, framework):
+    """A framework's own code is not swept: how that takes an interrupt is not up to us."""
+    pytest.importorskip("numpy" if framework == "tensor" else framework)
+    sent = ledger.value()
+    with tw.connect(server.address, lane="shm", framework=framework) as client:
+        native = client.call("echo", {"value": sent})
+
+        def call():
+            ledger.keep(map(np.asarray, client.call("echo", {"value": native})), sent)
+
+        sweep_through(new_sweep("shm", ours_only=True), call, ledger)
