@@ -1,4 +1,7 @@
-"""A client of the soak: threads and asyncio tasks, which share a connection on every path."""
+"""A client of the soak: threads and asyncio tasks, which share a connection on every path.
+
+The main thread shares the connections of the other threads, and is often interrupted.
+"""
 
 import asyncio
 import itertools
@@ -10,17 +13,22 @@ import traceback
 from random import Random
 
 import tensorwire as tw
+from tensorwire.client import push
 from tensorwire.client.lanes import LANES
 
 from ..harness import eventually
+from .certificates import SECURITIES, tls_of
+from .interrupts import Interrupts
 from .ledger import MAYBE_RAN, NEVER_RAN, OPEN, SERVERS
 from .member import PATIENCE, Member
-from .operations import OF_THE_STORE, WEIGHTS, Operation, outcome
+from .operations import ON_ONE_SERVER, WEIGHTS, Operation, outcome
+from .versions import Versions
 
 KINDS = list(WEIGHTS)
 TARGETS = (*SERVERS, "replicas")
-PATHS = list(itertools.product(("threads", "asyncio"), LANES, TARGETS))
+PATHS = list(itertools.product(("threads", "asyncio", "main"), LANES, SECURITIES, TARGETS))
 
+_CONNECT = {"threads": tw.connect, "asyncio": tw.aio.connect}
 _THREADS = _TASKS = 2
 _CHILD_OPERATIONS = 40
 _KIND_ODDS = list(itertools.accumulate(WEIGHTS.values()))
@@ -30,12 +38,15 @@ _LANES = [*LANES, *["shm"] * 7, *["tcp"] * 4]  # With an equal share, grpc would
 class Client(Member):
     def __init__(self, steady, mortal, *settings):
         super().__init__(*settings)
-        addresses = dict(zip(TARGETS, (steady, mortal, [steady, mortal]), strict=True))
+        self.versions, self._interrupts = Versions(self.folder, self.ledger), Interrupts()
         self._loop = asyncio.new_event_loop()
         self._clients = {}
-        for style, lane, target in PATHS:
-            connect = tw.connect if style == "threads" else tw.aio.connect
-            self._clients[style, lane, target] = self._await(connect(addresses[target], lane=lane))
+        for security, *pair in zip(SECURITIES, steady.split(), mortal.split(), strict=True):
+            tls = tls_of(self.folder, security)
+            for target, address in zip(TARGETS, (*pair, pair), strict=True):
+                for (style, connect), lane in itertools.product(_CONNECT.items(), LANES):
+                    client = self._await(connect(address, lane=lane, tls=tls))
+                    self._clients[style, lane, security, target] = client
         self._threads = []
         self._working = self._closing = False
 
@@ -53,6 +64,11 @@ class Client(Member):
     async def _in_asyncio(self):
         await asyncio.gather(*(self._operate("asyncio") for _ in range(_TASKS)))
 
+    def work_between_commands(self):
+        if self._working:
+            _finish(self._operate("main", 4))
+        return self._working
+
     def work_as_child(self):
         _finish(self._operate("threads", _CHILD_OPERATIONS))
 
@@ -66,10 +82,10 @@ class Client(Member):
         ledger, random = self.ledger, Random(self.seed << 32 | number)
         epoch = ledger.epoch[0]
         (kind,) = random.choices(KINDS, cum_weights=_KIND_ODDS)
-        target = random.choice(SERVERS if kind in OF_THE_STORE else SERVERS * 3 + TARGETS)
+        target = random.choice(SERVERS if kind in ON_ONE_SERVER else SERVERS * 3 + TARGETS)
         if target == "mortal" and epoch % 2 and random.random() < 0.9:
             target = "steady"
-        path = style, random.choice(_LANES), target
+        path = style, random.choice(_LANES), SECURITIES[random.random() < 0.2], target
         pick, moment = random.random(), random.random() ** 3 / 100
         timeout = moment if pick < 0.005 else 1000 if pick < 0.1 else None
         cancel_after = moment if pick > 0.99 and style == "asyncio" else None
@@ -77,14 +93,19 @@ class Client(Member):
         ledger.pid[number], ledger.began[number] = os.getpid(), int(time.monotonic())
         ledger.kind[number], ledger.path[number] = KINDS.index(kind), PATHS.index(path)
         ledger.outcome[number] = OPEN
-        operation = Operation(self._clients[path], number, random, self, timeout)
+        client = self._clients["threads" if style == "main" else style, *path[1:]]
+        operation = Operation(client, path, number, random, self, timeout)
         try:
-            ledger.outcome[number] = await operation.run(kind, cancel_after)
+            if style == "main" and random.random() < 0.5:  # The others find what those left behind.
+                ledger.outcome[number] = await operation.run_interrupted(kind, self._interrupts)
+            else:
+                ledger.outcome[number] = await operation.run(kind, cancel_after)
         except Exception as error:
             ledger.outcome[number] = MAYBE_RAN if getattr(error, "may_have_run", 1) else NEVER_RAN
             disturbed = target != "steady" and (epoch % 2 or epoch != ledger.epoch[0])
             excuses = {
-                tw.DeadlineExceededError: timeout == moment,
+                tw.DeadlineExceededError: timeout == moment or (disturbed and kind == "watch"),
+                tw.NotFoundError: disturbed,  # A restart has emptied the store and the slots.
                 tw.UnavailableError: disturbed,
                 tw.CancelledError: disturbed or self._closing,
             }
@@ -95,13 +116,19 @@ class Client(Member):
         """Hold nothing but one live connection on every path."""
         self._halt()
         self.shelf.clear()
-        for client in self._clients.values():
-            eventually(lambda client=client: self._is_connected(client), PATIENCE)
+        push._connection.cache_clear()  # tw.send keeps those of the servers that it used last.
+        unheard = {
+            (client, server)
+            for (*_, target), client in self._clients.items()
+            for server in (SERVERS if target == "replicas" else [target])
+        }
 
-    def _is_connected(self, client):
-        self._await(client.describe())
-        replicas = [line for line in client.explain().split("\n") if line.startswith("replica")]
-        return all("in use" in line for line in replicas)
+        def have_all_answered():
+            for client in {client for client, _ in unheard}:
+                unheard.discard((client, self._await(client.call("name"))))
+            return not unheard
+
+        eventually(have_all_answered, PATIENCE)
 
     def _halt(self):
         self._working = False

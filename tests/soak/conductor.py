@@ -18,10 +18,12 @@ import psutil
 from tensorwire.transport.steward import IDLE_PERIOD
 
 from ..harness import ROOT
+from . import certificates
 from .client import KINDS, PATHS
-from .ledger import DONE, LEFT, MAYBE_RAN, NEVER_RAN, OPEN, SERVERS, Ledger
+from .ledger import DONE, INTERRUPTED, LEFT, MAYBE_RAN, NEVER_RAN, OPEN, SERVERS, Ledger
 from .member import PATIENCE
 from .operations import UNCOUNTED
+from .versions import Versions
 
 # The steady ones live through the whole run, so that whatever they leak adds up.
 STEADY = ("steady server", "steady client")
@@ -50,7 +52,9 @@ class Conductor:
         self._members, self._groups = {}, []
         # At a loopback address of their own, no other socket takes a port during a restart.
         host = f"127.1.{os.getpid() >> 8 & 255}.{os.getpid() & 255}"
-        self._addresses = dict.fromkeys(SERVERS, f"{host}:0")
+        self._addresses = dict.fromkeys(SERVERS, f"{host}:0 {host}:0")  # Plain, and with TLS.
+        certificates.issue(folder, host)
+        self._versions = Versions(folder, self._ledger)
         self._faults = Counter()
         self._readings = []
         self._next_look = 0.0
@@ -174,7 +178,7 @@ class Conductor:
             if time.monotonic() > end:
                 self._readings.append(reading)
                 garbage = [
-                    f"in cycles in the {name}: {self._ask(name, 'garbage')}" for name in STEADY
+                    f"left in the {name}: {self._ask(name, 'garbage')}" for name in self._members
                 ]
                 raise Failure("\n".join([*self._judge(), *garbage, "not level:", *excess]))
             time.sleep(0.5)
@@ -219,6 +223,8 @@ class Conductor:
         }.items():
             if numbers := np.flatnonzero(wrong).tolist():
                 raise Failure(f"{_describe(table, numbers[0])} {verdict} ({len(numbers)} did)")
+        if conflicts := self._versions.conflicts():
+            raise Failure(f"{conflicts[0]} has named two values ({len(conflicts)} have)")
         completed = np.isin(outcome, [DONE, LEFT])
         kinds = np.bincount(table["kind"][completed], minlength=len(KINDS))
         paths = Counter()
@@ -232,6 +238,7 @@ class Conductor:
             "were left on purpose",
             f"  {_listed(dict(zip(KINDS, kinds, strict=True)))}",
             f"  {_listed(paths)}",
+            f"interrupted: {(outcome == INTERRUPTED).sum():,} operations",
             f"failed by a fault or a timeout: {(outcome == NEVER_RAN).sum():,} that never ran, "
             f"{np.isin(outcome, [MAYBE_RAN, OPEN]).sum():,} that may have",
             f"faults: {self._faults.total()} ({_listed(self._faults)})",

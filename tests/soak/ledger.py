@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 SERVERS = ("steady", "mortal")
-OPEN, DONE, LEFT, MAYBE_RAN, NEVER_RAN = range(1, 6)
+OPEN, DONE, LEFT, MAYBE_RAN, NEVER_RAN, INTERRUPTED = range(1, 7)
 
 _CAPACITY = 1 << 28  # The files are sparse.
 _COLUMNS = {"pid": "I", "began": "I", "kind": "B", "path": "B", "outcome": "B"}
@@ -20,13 +20,13 @@ class Ledger:
     def __init__(self, folder):
         self._folder = Path(folder)
         for name, code in _COLUMNS.items():
-            setattr(self, name, self._column(name, code))
-        self.runs = {server: self._column(server, "B") for server in SERVERS}
+            setattr(self, name, self.column(name, code))
+        self.runs = {server: self.column(server, "B") for server in SERVERS}
         # Odd from just before the mortal server is ended until its successor listens.
-        self.epoch = self._column("epoch", "I")
+        self.epoch = self.column("epoch", "I")
         self._counting = threading.Lock()
 
-    def _column(self, name, code):
+    def column(self, name, code):
         with open(self._folder / name, "a+b") as file:
             file.truncate(_CAPACITY * np.dtype(code).itemsize)
             return memoryview(mmap.mmap(file.fileno(), 0)).cast(code)

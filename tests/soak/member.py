@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import json
 import os
+import select
 import signal
 import sys
 import threading
@@ -40,6 +41,7 @@ def fork(work):
     if pid := os.fork():
         return pid
     try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(PATIENCE)
         work()
         os._exit(0)
@@ -55,24 +57,42 @@ def join(pid):
     assert code == 0, f"a forked child ended with {code}"
 
 
+def _print_stacks(*_):
+    """Each stack once. faulthandler can crash when it reads those of threads that are running."""
+    frames = sys._current_frames().values()
+    stacks = Counter("".join(traceback.format_stack(frame, limit=8)) for frame in frames)
+    for stack, count in stacks.items():
+        print(f"{count} threads of {sys.argv[0]}:\n{stack}", file=sys.stderr)
+
+
 class Member:
     """It does each command that comes on stdin, and answers with a line of JSON."""
 
     def __init__(self, folder, seed, haste):
         self.ledger, self.seed, self.shelf = Ledger(folder), int(seed), Shelf()
+        self.folder = folder
         hasten(float(haste))
         faulthandler.enable()
-        faulthandler.register(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, _print_stacks)
         gc.disable()  # Memory must come back without it.
 
     def obey(self, greeting):
         print(json.dumps(greeting), flush=True)
-        for line in sys.stdin:
+        while line := self._next_command():
             command, *arguments = line.split()
             print(json.dumps(getattr(self, command)(*arguments)), flush=True)
             if command == "stop":
                 return
         os.killpg(0, signal.SIGKILL)  # The conductor has died.
+
+    def _next_command(self):
+        while not select.select([sys.stdin], [], [], 0)[0] and self.work_between_commands():
+            pass
+        return sys.stdin.readline()
+
+    def work_between_commands(self):
+        """Do a little in the main thread. False if there is nothing to do."""
+        return False
 
     def check(self):
         self.shelf.check()
@@ -107,9 +127,11 @@ class Member:
         }
 
     def garbage(self):
-        """What only a collection would free: where to look when memory is not level."""
+        """What the pools hold, and what only a collection would free: for memory that stays."""
+        pools = {kind: use for kind, use in tw.memory_stats()["pools"].items() if any(use.values())}
+        held = {"pools": pools, "tensors": tw.live_tensors()[:10]}
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
         frames = Counter(each.f_code.co_qualname for each in gc.garbage if isframe(each))
         types = Counter(type(each).__qualname__ for each in gc.garbage)
-        return {"types": dict(types.most_common(10)), "frames": dict(frames)}
+        return held | {"types": dict(types.most_common(10)), "frames": dict(frames)}

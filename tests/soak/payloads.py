@@ -1,6 +1,7 @@
 """Values that any process can make again from a label, and so can check."""
 
 import functools
+from collections import deque
 from random import Random
 
 import numpy as np
@@ -11,11 +12,14 @@ _NOISE = random_bytes(8 * MiB)
 _NOISE.flags.writeable = False
 _DTYPES = [np.dtype(name) for name in ("u1", "i2", "f2", "f4", "i8", "f8", "c16")]
 _KEPT = 64
+_ABANDONED = 8
+_SCRIBBLE = 77
 
 # The largest size of each class of tensors, and how often that class is picked.
 USUAL = (64, 4 * KiB, 70 * KiB, 300 * KiB, 6 * MiB), (600, 335, 45, 19, 1)
 LENT = (4 * KiB, 70 * KiB, 300 * KiB, 6 * MiB), (300, 200, 496, 4)
 STORED = (4 * KiB, 300 * KiB, 3 * MiB), (850, 120, 30)
+LARGE = (300 * KiB, 6 * MiB), (700, 300)
 
 
 def make(label, sizes=USUAL):
@@ -28,6 +32,11 @@ def make(label, sizes=USUAL):
 def make_tensor(label, sizes=USUAL):
     salt = hash(label) >> 8
     return _tensor(Random(salt), sizes)(salt)
+
+
+def make_several(label):
+    """Tensors that are each large enough for a block of their own, more often than not."""
+    return [make_tensor((*label, index), LENT) for index in range(4)]
 
 
 @functools.cache
@@ -81,7 +90,7 @@ def writable(value):
 
 def scribble(value):
     """Whoever owns a value may do this, and nobody else may notice."""
-    _map(lambda array: array.fill(77), value)
+    _map(lambda array: array.fill(_SCRIBBLE), value)
 
 
 def check(got, expected, what):
@@ -91,11 +100,16 @@ def check(got, expected, what):
         raise AssertionError(f"wrong byte in {what}") from error
 
 
+def _check_untouched(data, what):
+    assert (data == _SCRIBBLE).all(), f"{what} was written to after its call had ended"
+
+
 class Shelf:
     """Received values. A few stay, some of them for very long, and are checked again."""
 
     def __init__(self):
         self._places = [(None, None, "nothing")] * _KEPT
+        self._abandoned = deque()
         self._random = Random(0)
 
     def take(self, got, expected, what):
@@ -107,9 +121,21 @@ class Shelf:
         elif pick < 0.4:
             scribble(got)
 
+    def abandon(self, target, what):
+        """The call that was to fill `target` has ended early. Nothing may write to it from now."""
+        data = target.reshape(-1).view(np.uint8)
+        # Going backwards gets ahead of a writer that is still on its way through.
+        for start in reversed(range(0, data.size, 64 * KiB)):
+            data[start : start + 64 * KiB] = _SCRIBBLE
+        self._abandoned.append((data, what))
+        if len(self._abandoned) > _ABANDONED:
+            _check_untouched(*self._abandoned.popleft())
+
     def check(self):
         for entry in list(self._places):
             check(*entry)
+        for entry in list(self._abandoned):
+            _check_untouched(*entry)
 
     def spoil(self):
         for got, _, _ in self._places:
