@@ -1,12 +1,13 @@
 """The grpc lane: one RPC for each call, and no state between calls."""
 
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from ...transport.deadline import NEVER, Deadline
 from ...transport.errors import CancelledError, Error, UnavailableError
 from ...transport.interrupts import locked, on_main_thread
-from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink
+from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink, cut_frame
 from ...transport.links.link import Link
 from ...transport.message import Message
 from ...transport.tasks import Task
@@ -79,9 +80,20 @@ class RpcLink(GrpcLink):
         """Start an RPC that has only this request."""
         start = partial(self._open, path, request, deadline, headers)
         if on_main_thread():
-            self._pending = WORKERS.submit(lambda: start().recv())
+            self._pending = WORKERS.submit(self._start_and_read, start)
         else:
             start()
+
+    def _start_and_read(self, start: Callable[[], Rpc]) -> bytes | None:
+        """If one message is the whole reply, end the RPC too, which saves another hand-off."""
+        data = start().recv()
+        if data is not None and self._is_whole_reply(data):
+            self._finish()
+        return data
+
+    def _is_whole_reply(self, data: bytes) -> bool:
+        head, chunk, _, _ = cut_frame(data)
+        return head.last and head.nbytes <= len(chunk)
 
     def _open(
         self, path: str, only: bytes | None, deadline: Deadline, headers: Headers = ()
@@ -129,7 +141,7 @@ class RpcLink(GrpcLink):
 
     def finish(self) -> None:
         """Read the status after the last response, so that the RPC does not count as cancelled."""
-        if on_main_thread():
+        if on_main_thread() and not self._finished:
             WORKERS.start_or_run(self._finish)
         else:
             self._finish()

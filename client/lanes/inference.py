@@ -70,6 +70,9 @@ class _InferenceLink(TranslatingLink, RpcLink):
         headers = [(field.name, text) for field, text in options.trace.ListFields()]
         self._ask(path, data, deadline, [*headers, (wire.ERRORS_END_STREAM, "true")])
 
+    def _is_whole_reply(self, data: bytes) -> bool:
+        return not self._streamed
+
     def recv(self, deadline: Deadline) -> Head:
         if self._describing:
             return self.load(encode(("result", True), shielded(describe, self._channel, deadline)))

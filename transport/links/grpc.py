@@ -43,6 +43,14 @@ def check_frame(size: int) -> None:
         )
 
 
+def cut_frame(data: bytes) -> tuple[Head, memoryview, memoryview, memoryview]:
+    """The head of a frame's first message, and the body, inline bytes and tail before that."""
+    chunk, rest = fields.cut(fields.BODY, memoryview(data))
+    inline, rest = fields.cut(fields.INLINE, rest)
+    tail, rest = fields.cut(fields.TAIL, rest)
+    return read_head(bytes(rest)), chunk, inline, tail
+
+
 class GrpcLink(Link):
     lane = "grpc"
 
@@ -85,10 +93,7 @@ class GrpcLink(Link):
             self._skip(deadline)
         if self._chunk:
             raise InvalidArgumentError("a frame has more bytes of body than its parts need")
-        chunk, rest = fields.cut(fields.BODY, memoryview(self._next_message(deadline)))
-        inline, rest = fields.cut(fields.INLINE, rest)
-        tail, rest = fields.cut(fields.TAIL, rest)
-        head = read_head(bytes(rest))
+        head, chunk, inline, tail = cut_frame(self._next_message(deadline))
         self._owed, self.tail = head.nbytes, None
         if head.compact:
             if tail:
