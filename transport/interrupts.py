@@ -87,7 +87,9 @@ def release(lock: "threading.RLock") -> None:
 
 
 def locked(lock: "threading.RLock", step: Callable[..., T], *arguments: Any) -> T:
-    """Run a step under a lock that this thread does not hold yet, and never leave it held."""
+    """Run a step under a lock, and never leave it held. Only forks.LOCK may be held already."""
+    if lock is forks.LOCK and is_nested():  # A failure must not release it under its holder.
+        return step(*arguments)
     try:
         with lock:
             return step(*arguments)

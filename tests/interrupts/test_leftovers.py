@@ -1,5 +1,8 @@
 """What an interrupted step has made is given back, though nothing ever uses it."""
 
+import tensorwire as tw
+from tensorwire.transport.memory.transfers import Transfer
+
 from ..harness import run_script
 
 
@@ -21,3 +24,15 @@ def test_a_segment_that_was_made_for_an_interrupted_loan_is_dropped(server):
         eventually(lambda: not segments(os.getpid()))
     """
     assert run_script(script, server.address) == "True"
+
+
+def test_the_transfer_of_an_interrupted_call_is_cut_off_after_its_link_has_closed(server):
+    """It is found only later, as one that has stalled."""
+    with tw.connect(server.address, lane="tcp") as client:
+        link = client._endpoint.ready_lane().take_idle()
+    transfer = Transfer(None, 1, link.position, link.abort)
+    try:
+        transfer.cut("it has stalled")
+    finally:
+        transfer.end()
+    assert link.sock.fileno() < 0
