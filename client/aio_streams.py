@@ -13,7 +13,7 @@ from ..transport.errors import Error
 from ..transport.interrupts import insist
 from ..transport.links.sockets import SocketLink
 from ..transport.tasks import Task
-from ..transport.waits import outcome, outlast, wake
+from ..transport.waits import ALARM, outcome, outlast, wake
 from ..transport.workers import WORKERS, run_by
 from .admission import Admission
 from .call import END, Call
@@ -21,7 +21,6 @@ from .streams import OpenCall, at_the_end, too_late
 
 _IN_FLIGHT: set[Call] = set()  # Polling for one reply would hold up the others.
 _STEPS_IN_A_ROW = 32  # A stream that is always ready must still let the loop turn.
-_LONGEST_NAP = 5.0  # Between looks at a link whose peer may have gone silent.
 
 
 async def off_loop(call: Call, step: Callable[[], Any]) -> Any:
@@ -65,15 +64,18 @@ async def arrival(call: Call, link: SocketLink, deadline: Deadline) -> bool:
         if deadline.is_over():
             return False
         waiter: asyncio.Future[None] = loop.create_future()
-        timer, fd = None, link.sock.fileno()
-        if deadline is not NEVER or link.can_fall_silent:
-            timer = loop.call_later(min(deadline.nap(), _LONGEST_NAP), wake, waiter)
+        timer, fd, interval = None, link.sock.fileno(), link.silence.interval
+        if deadline is not NEVER and (nap := deadline.nap()) < interval:
+            timer = loop.call_later(nap, wake, waiter)
+        sleepers = ALARM.sleepers(loop, interval)
+        sleepers.add(waiter)
         call.before_closing = partial(_stop_watching, call, waiter, fd)
         try:
             loop.add_reader(fd, wake, waiter)
             await waiter
         finally:
             _stop_watching(call, waiter, fd)
+            sleepers.discard(waiter)
             if timer is not None:
                 timer.cancel()
     return True

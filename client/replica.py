@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from ..protos import tensorwire_pb2 as pb
 from ..transport import errors
 from ..transport.address import Address
 from ..transport.deadline import NEVER
@@ -89,7 +88,7 @@ class Replica:
 
     def adopt(self, lane: Lane) -> None:
         """Take the endpoint's new lane into use."""
-        settings, offer = self.endpoint.settings, _workers_offer(lane)
+        settings, offer = self.endpoint.settings, lane.setup.workers()
         group = tuple(offer.workers[:_MAX_WORKERS])
         if self.group and group != self.group:
             lane.retire()
@@ -112,10 +111,6 @@ class Replica:
         self._dropped = True
         if (lane := self.lane) is not None:
             lane.retire()
-
-
-def _workers_offer(lane: Lane) -> pb.LaneOffer:
-    return next((offer for offer in lane.setup.offer.lanes if offer.workers), pb.LaneOffer())
 
 
 def _is_serving(lane: Lane) -> bool:

@@ -250,7 +250,8 @@ class Dispatch:
             if self._footprint is not None:
                 self._footprint.size, self._footprint = 0, None
         if footprint >= _COUNTED_FROM:
-            self._footprint = self.service.budget.take([footprint], self, self.link_deadline)
+            budget, deadline = self.service.budget, self.link_deadline
+            self._footprint = budget.take([footprint], self, deadline, self.link.hung_up)
             if self not in self.service.calls:
                 self._hold(0)
 

@@ -20,8 +20,10 @@ from ..transport.links.grpc import GrpcLink, check_frame
 from ..transport.message import Message
 from ..transport.shortage import no_memory
 from ..transport.spelled import spelled_frame
+from ..transport.tasks import Task
 from ..transport.tracing import HEADERS
 from ..transport.version import PROTOCOL
+from ..transport.workers import WORKERS, run_by
 from .core_rpcs import CoreRpc
 from .dispatch import Dispatch, failure
 from .service import Service
@@ -113,8 +115,25 @@ class RpcLink(GrpcLink):
         super().__init__()
         self._requests = requests
         self._context = context
+        self._pending: Task[bytes] | None = None
 
     def _next_message(self, deadline: Deadline) -> bytes:
+        """Only cancelling the RPC wakes a read in grpcio, and then no error could be sent.
+
+        So a read that may have to be given up is left to another thread.
+        """
+        if self._pending is None:
+            if deadline.is_cancelled is None:
+                return self._read()
+            self._pending = run_by(WORKERS.start_or_run, self._read)
+        while not self._pending.done():
+            self._pending.wait(deadline.check())
+        try:
+            return self._pending.result()
+        finally:
+            self._pending = None
+
+    def _read(self) -> bytes:
         try:
             data = next(self._requests)
         except StopIteration:

@@ -19,7 +19,7 @@ from .limits import SILENCE
 from .shortage import check_room
 
 # Milliseconds. gRPC gives it to its sockets as TCP_USER_TIMEOUT. It is odd so that it marks them.
-KEEPALIVE_TIMEOUT = 500 * SILENCE + 13
+KEEPALIVE_TIMEOUT = 1000 * SILENCE + 13
 
 _SWITCH = "GRPC_ENABLE_FORK_SUPPORT"
 _CORE_DESCRIPTORS = 6

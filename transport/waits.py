@@ -1,6 +1,9 @@
-"""Waiting in asyncio for work on another thread."""
+"""Waiting in asyncio for work on another thread, or for a while."""
 
 import asyncio
+import weakref
+from contextvars import Context
+from time import monotonic
 from typing import Any
 
 from .tasks import Task
@@ -9,6 +12,33 @@ from .tasks import Task
 def wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
+
+
+class Alarm:
+    """A timer that many waits share. One for each would add a tenth to a small call."""
+
+    def __init__(self) -> None:
+        # The loop of the newest timer, the time until which waits may join it, and those waits.
+        self._newest: tuple[weakref.ref[Any], float, set[asyncio.Future[None]]] | None = None
+
+    def sleepers(self, loop: asyncio.AbstractEventLoop, within: float) -> set[asyncio.Future[None]]:
+        """A set whose members are woken within that many seconds."""
+        newest, now = self._newest, monotonic()
+        if newest is not None and newest[0]() is loop and now < newest[1] <= now + within / 2:
+            return newest[2]
+        sleepers: set[asyncio.Future[None]] = set()
+        # An empty context, or the timer would keep the variables of this task alive.
+        loop.call_later(within, _wake_all, sleepers, context=Context())
+        self._newest = weakref.ref(loop), now + within / 2, sleepers
+        return sleepers
+
+
+def _wake_all(sleepers: set[asyncio.Future[None]]) -> None:
+    for waiter in sleepers:
+        wake(waiter)
+
+
+ALARM = Alarm()
 
 
 async def outcome(task: Task[Any], timeout: float | None = None) -> bool:

@@ -9,6 +9,7 @@ from ...transport.errors import CancelledError, Error, UnavailableError
 from ...transport.interrupts import locked, on_main_thread
 from ...transport.links.grpc import ONE_FRAME, SERVICE, GrpcLink, cut_frame
 from ...transport.links.link import Link
+from ...transport.memory.transfers import Transfer
 from ...transport.message import Message
 from ...transport.tasks import Task
 from ...transport.workers import WORKERS, clean_up, shielded
@@ -138,6 +139,10 @@ class RpcLink(GrpcLink):
             raise
         finally:
             self._pending = None
+
+    def _transfer_deadline(self, transfer: Transfer, deadline: Deadline) -> Deadline:
+        """Heeding an eviction would take a second thread, so one aborts the RPC instead."""
+        return deadline
 
     def finish(self) -> None:
         """Read the status after the last response, so that the RPC does not count as cancelled."""

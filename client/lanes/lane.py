@@ -34,6 +34,10 @@ class Setup:
                 return offer
         raise UnavailableError("the server does not offer it")
 
+    def workers(self) -> pb.LaneOffer:
+        """The ports of the processes that share the server's address, and this one's own."""
+        return next((offer for offer in self.offer.lanes if offer.workers), pb.LaneOffer())
+
 
 class User(Protocol):
     def cancel(self) -> None: ...

@@ -16,6 +16,7 @@ from ...transport.links.shm_copying import shm_link
 from ...transport.shortage import no_socket
 from ...transport.steward import STEWARD
 from .lane import Lane, Setup
+from .liveness import Liveness
 
 _SOCKET_NAME = re.compile(r"tensorwire-[0-9a-f]{16}")
 _GOODBYE_SECONDS = 0.25
@@ -35,6 +36,7 @@ class ShmLane(Lane):
         if folder := setup.settings.socket_dir or offer.socket_dir:
             self._paths.append(os.path.join(folder, offer.socket_name))
         self._session_id = b""
+        self._liveness = Liveness(setup)
         self._idle.append(self._keep(self._open(deadline)))
 
     def _open(self, deadline: Deadline) -> Link:
@@ -46,7 +48,7 @@ class ShmLane(Lane):
                 if self.session is None:
                     uid, limit = peer_credentials(sock)[1], default_max_memory() // 2
                     self.session = Session(handshake.recv_socket(), uid, limit, self.retire)
-            return shm_link(sock, self.session)
+            return self._liveness.watch(shm_link(sock, self.session))
         except BaseException:
             sock.close()
             raise

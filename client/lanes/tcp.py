@@ -19,6 +19,7 @@ from ...transport.links.tls import TlsSocket
 from ...transport.links.waiting import Waiter
 from ...transport.shortage import is_shortage, no_socket
 from .lane import Lane, Setup
+from .liveness import Liveness
 
 # Closing resets the connection. A plain close would queue behind data that the server is not
 # reading, and it would never learn that the call was cancelled.
@@ -36,6 +37,7 @@ class TcpLane(Lane):
         self._tls = settings.tls and settings.tls.context(server=False)
         self._address = Address(settings.address.host, offer.port)
         self._hosts = self._address.resolve()
+        self._liveness = Liveness(setup)
         # The set-up took several round trips, so a port that is open answers sooner than that.
         patience = min(setup.seconds, 1.0) + 0.02 if settings.lane == "auto" else SECONDS
         self._idle.append(self._keep(self._open(deadline, patience)))
@@ -57,7 +59,7 @@ class TcpLane(Lane):
                     sock = TlsSocket(sock, self._tls, tls.server_name or self._address.host)
                     sock.negotiate(step)
                 Handshake(sock, self.name, step).dial(self.setup.offer)
-            return TcpLink(sock)
+            return self._liveness.watch(TcpLink(sock))
         except BaseException:
             sock.close()
             raise

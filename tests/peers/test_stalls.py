@@ -66,19 +66,21 @@ def test_room_that_a_stalled_body_has_reserved_goes_to_a_good_peer(victim, lane)
         assert victim.works(lane, MiB)
         assert victim.held() >= MOST  # While there is room for both, it may take its time.
         assert victim.works(lane, 8 * MiB)
-        with pytest.raises(tw.UnavailableError):
+        with pytest.raises(tw.ResourceExhaustedError, match="max_memory"):
             rogue.outcome()
     eventually(lambda: not victim.held())
 
 
 @pytest.mark.parametrize(("piece", "keeps_it"), [(1, False), (512 * KiB, True)])
 def test_a_body_keeps_its_room_only_if_it_moves_at_a_pace(victims, piece, keeps_it):
-    victim, stop = victims("server", grace=PATIENCE if keeps_it else 0.2), threading.Event()
+    victim, stop = victims("server", grace=1 if keeps_it else 0.2), threading.Event()
 
-    def feed(sock):
-        with contextlib.suppress(OSError):
-            while not stop.wait(0.02):
-                sock.send(bytes(piece))
+    def feed(rogue):
+        left = MOST
+        while left and not stop.wait(0.02):
+            with contextlib.suppress(BlockingIOError):
+                left -= rogue.link.sock.send(bytes(min(piece, left)))
+        return rogue.outcome()
 
     with victim.rogue("tcp") as rogue, tw.connect(victim.address) as client:
         value = random_bytes(8 * MiB)
@@ -87,11 +89,12 @@ def test_a_body_keeps_its_room_only_if_it_moves_at_a_pace(victims, piece, keeps_
         eventually(lambda: victim.held() == MOST)
         with ThreadPoolExecutor() as pool, contextlib.ExitStack() as checks:
             checks.callback(stop.set)
-            if keeps_it:
-                checks.enter_context(pytest.raises(tw.ResourceExhaustedError, match="max_memory"))
-            pool.submit(feed, rogue.link.sock)
-            echo(client, value)
-        assert rogue.link.hung_up() != keeps_it
+            feeding = pool.submit(feed, rogue)
+            assert (echo(client, value) == value).all()  # It waits for the room either way.
+        if keeps_it:
+            assert feeding.result() == 0
+        else:
+            assert type(feeding.exception()) is tw.ResourceExhaustedError
     eventually(lambda: not victim.held())
 
 

@@ -24,7 +24,7 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.keepalive_time_ms", 500 * SILENCE),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_TIMEOUT),
-    ("grpc.http2.ping_timeout_ms", 500 * SILENCE),
+    ("grpc.http2.ping_timeout_ms", 1000 * SILENCE),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 

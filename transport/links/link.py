@@ -8,7 +8,7 @@ from ...protos import tensorwire_pb2 as pb
 from .. import live
 from ..deadline import Deadline
 from ..dtypes import UINT8, Array
-from ..errors import Error, UnavailableError
+from ..errors import Error
 from ..form import Form
 from ..gpu.copies import copy_all
 from ..gpu.staging import in_runs
@@ -123,10 +123,11 @@ class Link:
         borrowed: list[int] = []
         repeats = self._repeats if self.tail is not None else _NO_REPEATS
         targets: list[View] = []
-        reserved, transfer = budget.take(sizes, self, deadline), None
+        reserved, transfer = budget.take(sizes, self, deadline, self.hung_up), None
         try:
             if self._owed or BY_CUDA_IPC in blocks:
                 transfer = Transfer(budget, reserved.size, self.position, self.abort)
+                deadline = self._transfer_deadline(transfer, deadline)
             for size in sizes:
                 block = blocks[0] if blocks else 0
                 in_memory = block > BY_CUDA_IPC
@@ -169,13 +170,17 @@ class Link:
         except BaseException as error:
             parts.clear()
             targets.clear()
-            if transfer and transfer.fault and isinstance(error, Error) and not is_interrupt(error):
-                raise UnavailableError(transfer.fault) from None
+            if transfer is not None and isinstance(error, Error) and not is_interrupt(error):
+                transfer.raise_if_stopped()
             raise
         finally:
             reserved.size = 0
             if transfer is not None:
                 transfer.end()
+
+    def _transfer_deadline(self, transfer: Transfer, deadline: Deadline) -> Deadline:
+        """The deadline for reading a body. It ends the read if the transfer is evicted."""
+        return transfer.until_evicted(deadline)
 
     def position(self) -> int:
         """A number that changes by the bytes which arrive for the last frame."""

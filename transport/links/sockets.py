@@ -9,6 +9,7 @@ import socket
 import struct
 import termios
 from array import array
+from functools import partial
 from typing import Any
 
 from .. import forks
@@ -20,6 +21,7 @@ from ..interrupts import locked, raise_if_interrupt
 from ..limits import MAX_HEADER, QUICK_COPY, MiB, format_size
 from ..message import Body, Message, Part
 from .link import Link
+from .silence import Silence
 from .waiting import Waiter
 
 _LENGTHS = struct.Struct("<IIII")
@@ -38,13 +40,22 @@ def lost(error: OSError | None = None) -> UnavailableError:
     return UnavailableError(f"the connection was lost ({error or 'closed by the peer'})")
 
 
+def _shut_down(sock: socket.socket, how: int) -> None:
+    try:
+        # Under the lock, another thread cannot close the descriptor and have it reused first.
+        locked(forks.LOCK, sock.shutdown, how)
+    except OSError as error:
+        raise_if_interrupt(error)
+
+
 class SocketLink(Link):
     def __init__(self, sock: socket.socket) -> None:
         super().__init__()
         self.sock = sock
         self._buffer = b""
-        self._readable = Waiter(sock, select.POLLIN)
-        self._writable = Waiter(sock, select.POLLOUT)
+        self.silence = Silence(partial(_shut_down, sock, socket.SHUT_RDWR))
+        self._readable = Waiter(sock, select.POLLIN, self.silence)
+        self._writable = Waiter(sock, select.POLLOUT, self.silence)
 
     def send(self, message: Message, deadline: Deadline) -> None:
         if message.parts:
@@ -62,7 +73,11 @@ class SocketLink(Link):
                 message.shipment.finish()
 
     def _ship(self, shipment: Any, deadline: Deadline) -> None:
-        watch = Deadline(deadline.at, lambda: self.hung_up() or deadline.is_over())
+        def is_over() -> bool:
+            self.silence.check()  # This wait is for the peer too, though not on the socket.
+            return self.hung_up() or deadline.is_over()
+
+        watch = Deadline(deadline.at, is_over)
         shipment.send(lambda window: self.send(window, deadline), watch)
 
     def try_send(self, message: Message, deadline: Deadline) -> bool:
@@ -122,10 +137,6 @@ class SocketLink(Link):
         if not self._buffer:
             self._buffer = self._read(_READ_AHEAD, deadline, False)
 
-    @property
-    def can_fall_silent(self) -> bool:
-        return self._readable.watch is not None
-
     def spin(self) -> None:
         """Poll briefly for the next frame, if that has been paying."""
         self._readable.spin()
@@ -135,6 +146,7 @@ class SocketLink(Link):
         if not self._buffer:
             try:
                 self._buffer = self.sock.recv(_READ_AHEAD)
+                self.silence.since = 0.0
             except BlockingIOError:
                 return self._is_silent()
             except OSError as error:
@@ -143,10 +155,9 @@ class SocketLink(Link):
 
     def _is_silent(self) -> bool:
         try:
-            if self._readable.watch is not None:
-                self._readable.watch()
-        except UnavailableError:
-            self.abort()
+            self.silence.check()
+        except UnavailableError as error:
+            raise_if_interrupt(error)
             return True
         return False
 
@@ -231,7 +242,7 @@ class SocketLink(Link):
             except OSError as error:
                 raise lost(error) from None
             if not data:
-                raise lost()
+                raise UnavailableError(self.silence.fault) if self.silence.fault else lost()
             return data
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:
@@ -244,6 +255,7 @@ class SocketLink(Link):
             try:
                 count = self.sock.recv_into(target[done:])
             except BlockingIOError:
+                deadline.check()  # The wait does not, if a byte trickles in before it times out.
                 self._readable.wait(deadline, True)
                 continue
             except OSError as error:
@@ -264,11 +276,7 @@ class SocketLink(Link):
         return bool(poller.poll(0))
 
     def abort(self, how: int = socket.SHUT_RDWR) -> None:
-        try:
-            # Under the lock, another thread cannot close the descriptor and have it reused first.
-            locked(forks.LOCK, self.sock.shutdown, how)
-        except OSError as error:
-            raise_if_interrupt(error)
+        _shut_down(self.sock, how)
 
     def close(self) -> None:
         self.abort()

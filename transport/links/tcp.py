@@ -20,7 +20,7 @@ def tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("KEEPIDLE", SILENCE // 2), ("KEEPINTVL", SILENCE // 10), ("KEEPCNT", 5)):
         if hasattr(socket, f"TCP_{name}"):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), max(value, 1))
 
 
 class TcpLink(SocketLink):
@@ -29,7 +29,7 @@ class TcpLink(SocketLink):
     def __init__(self, sock: Any) -> None:
         super().__init__(sock)
         if sys.platform == "linux":
-            self._readable.watch = self._writable.watch = lambda: _check_silence(sock)
+            self.silence.add(lambda _: _check_silence(sock), SILENCE / 4)
 
     def _read_into(self, target: memoryview, deadline: Deadline) -> None:
         SocketLink._read_into(self, target, deadline)

@@ -11,8 +11,8 @@ from ..deadline import Deadline
 from ..errors import UnavailableError
 from ..memory import transfers
 from ..memory.copying import CORES
+from .silence import Silence
 
-_WATCH_INTERVAL = 5.0
 _SPIN = 200e-6
 _LONGEST_BACKOFF = 127
 
@@ -33,16 +33,15 @@ class Waiter:
     polling stops by itself when the peer is slow or the host is busy.
     """
 
-    __slots__ = ("_backoff", "_crowded", "_skips", "poll", "watch")
+    __slots__ = ("_backoff", "_crowded", "_silence", "_skips", "poll")
 
-    def __init__(self, sock: socket.socket, event: int) -> None:
+    def __init__(self, sock: socket.socket, event: int, silence: Silence | None = None) -> None:
         poller = select.poll()
         poller.register(sock, event)
         self.poll = poller.poll
         self._backoff = self._skips = 0
         self._crowded = False  # The last wait was a long one.
-        # Called now and then during a sleep, to raise if the peer has gone silent.
-        self.watch: Callable[[], None] | None = None
+        self._silence = silence or Silence(lambda: None)
 
     def wait(self, deadline: Deadline, in_frame: bool = False) -> None:
         if not self.spin():
@@ -63,7 +62,7 @@ class Waiter:
                         break
                     os.sched_yield()
             else:
-                _SPINNER.busy_until, self._backoff = 0.0, 0
+                _SPINNER.busy_until = self._silence.since = self._backoff = 0
                 self._crowded = monotonic() > start + _SPIN / 2
                 return True
             self._skips, self._crowded = self._backoff, True
@@ -71,11 +70,13 @@ class Waiter:
         return False
 
     def sleep(self, deadline: Deadline, in_frame: bool = False) -> None:
-        stalled = monotonic() + transfers.STALL
-        longest = min(_WATCH_INTERVAL, transfers.STALL) if in_frame or self.watch else math.inf
+        silence, start = self._silence, monotonic()
+        silence.since = silence.since or start
+        stalled = start + transfers.STALL if in_frame else math.inf
+        longest = min(silence.interval, transfers.STALL / 10) if in_frame else silence.interval
         while not self.poll(1000 * min(deadline.nap(), longest)):
+            silence.check()
             deadline.check()
-            if self.watch is not None:
-                self.watch()
-            if in_frame and monotonic() >= stalled:
+            if monotonic() >= stalled:
                 raise UnavailableError(transfers.stalled())
+        silence.since = 0.0

@@ -2,19 +2,21 @@
 
 import mmap
 import weakref
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from time import monotonic, sleep
 from typing import Any
 
 from .. import forks
 from ..deadline import NEVER, Deadline
 from ..errors import ResourceExhaustedError
-from ..limits import format_size
+from ..limits import SILENCE, format_size
 from ..workers import shielded
 from .transfers import TRANSFERS
 
 PAGE = mmap.PAGESIZE
 _FEW_CHARGES = 64
+_FIRST_NAP, _LONGEST_NAP = 0.001, 0.05
+_FIRST_WAIT = 0.01  # Room that was taken just now may not be known as a transfer yet.
 
 
 class Charge(weakref.ref[Any]):
@@ -34,14 +36,22 @@ class Budget:
         self.charges: list[Charge] = []  # Add to it only under forks.LOCK.
         self._at_most = 0
         self._recount_at = _FEW_CHARGES
+        self.waiting: dict[int, Charge] = {}  # By their ids, in order of arrival.
+        forks.in_child(self, lambda budget: budget.waiting.clear())
 
     def held(self) -> int:
         with forks.LOCK:
             self._recount()
             return self._at_most
 
-    def take(self, sizes: Sequence[int], holder: object, deadline: Deadline = NEVER) -> Charge:
-        """Room for blocks of these sizes. It waits only for room that a stalled peer holds.
+    def take(
+        self,
+        sizes: Sequence[int],
+        holder: object,
+        deadline: Deadline = NEVER,
+        has_left: Callable[[], bool] = lambda: False,
+    ) -> Charge:
+        """Room for blocks of these sizes. It waits for transfers, unless the sender `has_left`.
 
         A block that is then leased with this budget carries its own charge, so lower this one.
         """
@@ -50,22 +60,53 @@ class Budget:
         for part in sizes:
             size += part + -part % PAGE
         charge.size = size
-        if self._try(charge) and not shielded(
-            TRANSFERS.make_room, self, partial(self._try, charge), deadline
-        ):
+        if self._try(charge) and not shielded(self._wait, charge, deadline, has_left):
             raise ResourceExhaustedError(
                 f"no room for {format_size(size)}: the receiver holds "
                 f"{format_size(self._at_most)}, and its max_memory is {format_size(self.limit)}"
             )
         return charge
 
+    def _wait(self, charge: Charge, deadline: Deadline, has_left: Callable[[], bool]) -> bool:
+        """Whether the charge was added. It is refused if no transfer holds the room that it lacks.
+
+        A transfer that ends passes its room on to a handler, so the wait lasts a while longer.
+        """
+        until, nap = monotonic() + _FIRST_WAIT, _FIRST_NAP
+        self.waiting[id(charge)] = charge
+        try:
+            while missing := self._try(charge):
+                now = monotonic()
+                if TRANSFERS.make_room(self, missing - self._promised(charge), now):
+                    until = now + SILENCE
+                if now > until or has_left():
+                    return False
+                sleep(min(nap, deadline.check()))
+                nap = min(2 * nap, _LONGEST_NAP)
+            return True
+        finally:
+            self.waiting.pop(id(charge), None)
+
+    def _promised(self, charge: Charge) -> int:
+        """The free bytes that those who came before this charge are about to take."""
+        promised = 0
+        for earlier in self.waiting.copy().values():
+            if earlier is charge:
+                break
+            if self._at_most + promised + earlier.size <= self.limit:
+                promised += earlier.size
+        return promised
+
     def _try(self, charge: Charge) -> int:
         """Add the charge, or return how many bytes are lacking."""
         with forks.LOCK:
-            if self._at_most + charge.size > self.limit or len(self.charges) > self._recount_at:
+            full = self._at_most + charge.size > self.limit
+            if full or self.waiting or len(self.charges) > self._recount_at:
                 self._recount()
-                if self._at_most + charge.size > self.limit:
-                    return self._at_most + charge.size - self.limit
+                needed = self._at_most + self._promised(charge) + charge.size
+                if needed > self.limit:
+                    return needed - self.limit
+                self.waiting.pop(id(charge), None)
             self._at_most += charge.size
             self.charges.append(charge)
             return 0
