@@ -129,9 +129,12 @@ class RpcLink(GrpcLink):
         while not self._pending.done():
             self._pending.wait(deadline.check())
         try:
-            return self._pending.result()
+            data = self._pending.result()
         finally:
             self._pending = None
+        if self._owed > len(data):  # Reading ahead makes up for the change of threads.
+            self._pending = run_by(WORKERS.start_or_run, self._read)
+        return data
 
     def _read(self) -> bytes:
         try:
