@@ -25,6 +25,7 @@ class Caller:
         self._requests = requests
         self._expected = workload.reply.expected
         self._read = workload.reply.read
+        self._model = workload.model
         self._calls = 0
 
     def time(self, seconds: float = 0, at_least: int = 1) -> list[float]:
@@ -32,11 +33,12 @@ class Caller:
         return self._time(self._schedule(seconds, at_least))
 
     def pace(self, seconds: float, hertz: float) -> list[float]:
-        """The same, with an exchange on each tick of a clock and sleep in between."""
+        """The same, with an exchange on each tick of a clock, and without the model's time."""
         durations, start = [], perf_counter()
         for tick in range(1, round(seconds * hertz) + 1):
             sleep(max(0, start + tick / hertz - perf_counter()))
-            durations += self.time()
+            [duration] = self.time()
+            durations.append(duration - (self._model.seconds() if self._model else 0))
         return durations
 
     def count(self, start: float, end: float) -> int:

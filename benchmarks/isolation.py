@@ -4,6 +4,10 @@ import os
 import sys
 
 _OUTER_NAMESPACE = "BENCHMARKS_OUTER_NAMESPACE"
+# iceoryx2 leaves files in these folders when it is killed. They end with the mount namespace.
+_HIDE_LEFTOVERS = (
+    "mount -t tmpfs tmpfs /dev/shm && mkdir -p /tmp/iceoryx2 && mount -t tmpfs tmpfs /tmp/iceoryx2"
+)
 
 
 def isolate() -> None:
@@ -11,8 +15,10 @@ def isolate() -> None:
     current = os.readlink("/proc/self/ns/net")
     if os.environ.setdefault(_OUTER_NAMESPACE, current) != current:
         return
-    unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-r", "-n"]
-    script = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
+    unshare = ["unshare", "-n", "-m"] if os.geteuid() == 0 else ["unshare", "-r", "-n", "-m"]
+    script = (
+        'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && ' + _HIDE_LEFTOVERS + ' && exec "$@"'
+    )
     command = [sys.executable, *sys.orig_argv[1:]]
     try:
         os.execvp("unshare", [*unshare, "sh", "-c", script, "sh", *command])

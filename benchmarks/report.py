@@ -12,7 +12,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-_PACKAGES = "tensorwire numpy grpcio ray torch pyzmq pyarrow tritonclient jax"
+_PACKAGES = "tensorwire numpy grpcio ray torch pyzmq pyarrow tritonclient jax iceoryx2 websockets"
 _UNITS = {"us": "µs", "ms": "ms", "mib": "MiB", "percent": "%", "cpu": "CPU"}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .model import Model
 from .objects import OBJECTS
 from .values import SCALARS, checksum, convert, glance, peek, touch
 
@@ -179,6 +180,7 @@ class Workload:
     request: Payload
     reply: Payload
     checked_call: int = 1  # The handler checks all of this request, so it is never timed.
+    model: Model | None = None  # The handler runs it on every call.
 
     @property
     def framework(self) -> str:
@@ -201,6 +203,8 @@ class Handler:
     def __call__(self, value: Any) -> Any:
         call, expected = self._calls, self._workload.request.expected
         self._calls += 1
+        if self._workload.model is not None:
+            self._workload.model.run()
         pages, crc = expected[call % len(expected)]
         if self._read(value) != pages or (
             call == self._workload.checked_call and checksum(value) != crc

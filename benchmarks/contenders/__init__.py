@@ -77,7 +77,12 @@ CONTENDERS = [
         for name, row in LANES.items()
     ),
     *PEERS,
+    # Only the suite `small` judges the lanes against these.
+    Contender("iceoryx2", "iceoryx2", "reference"),
+    Contender("websockets", "websockets", "reference"),
     # Shown, but no lane is judged against them.
+    Contender("iceoryx2-spinning", "iceoryx2", "reference", {"spin": True}),
+    Contender("iceoryx2-loans", "iceoryx2", "reference", {"loans": True}),
     Contender("pyzmq-bare-ipc", "pyzmq", "reference", {"transport": "ipc", "header": False}),
     Contender("torch-queue", "torch_queue", "reference", {}, ("cuda",)),
     Contender("floor", "floor", "reference", {}, (*_ALL, "cuda")),

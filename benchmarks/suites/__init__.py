@@ -5,10 +5,11 @@
 - `run(contenders, workloads, plan)`: yields tables.
 """
 
-from . import cliffs, gpu, loans, memory, services, speed, store, surface
+from . import cliffs, gpu, loans, memory, services, small, speed, store, surface
 
 SUITES = {
     "speed": speed,
+    "small": small,
     "cliffs": cliffs,
     "surface": surface,
     "memory": memory,

@@ -9,7 +9,7 @@ from ..targets import judge
 from ..timing import Plan, compare
 from ..workloads import Workload
 
-CONTENDERS = tuple(contender.name for contender in table.CONTENDERS)
+CONTENDERS = tuple(c.name for c in table.CONTENDERS if c.module not in ("iceoryx2", "websockets"))
 SIZES = (*TARGET_SIZES, "resnet50-torch")
 
 _CLOSE_UP = "588KiB"
