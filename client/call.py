@@ -70,6 +70,7 @@ class Call(Request):
     before_closing: Callable[[], object] | None = None  # Set while an event loop has the socket.
     backlog: deque[Any] | None = None  # Items that were read to find out why a stream had ended.
     _lane: Lane | None = None
+    _returning: Link | None = None  # A link on its way back to the lane.
     _sending: "RLock | None" = None
     _receiver = _sender = 0  # The threads that are in a step.
     _cancelled = False
@@ -131,7 +132,7 @@ class Call(Request):
             link, self.link = self.link, None
             if (lane := self._lane) is not None and (self in lane.busy or lane.retired):
                 self._outwait_sender(link)
-                lane.abandon(self, link)
+                lane.abandon(self, link, self._returning)
             self._finish(self.failure or cancelled("the call was interrupted"))
 
     def complete(self) -> Any:
@@ -404,11 +405,13 @@ class Call(Request):
     def _release(self, reusable: bool) -> None:
         # `cancel` sets its flag and then looks for the link. Here the order is the other way
         # round, so a link that it may abort never goes back to its lane.
-        link, self.link = self.link, None
+        link = self._returning = self.link
+        self.link = None
         if self._lane is not None:
             if self._sending is not None:
                 self._outwait_sender(link)
             self._lane.give(self, link, reusable and not self._cancelled)
+        self._returning = None
 
     def _outwait_sender(self, link: Link | None) -> None:
         if link is not None and self._sending is not None:

@@ -37,9 +37,9 @@ class GrpcLane(Lane):
             link.abort()
         super().give(user, None, False)
 
-    def abandon(self, user: User, link: Link | None) -> None:
+    def abandon(self, user: User, link: Link | None, returning: Link | None) -> None:
         """Its calls share nothing that an interrupt could spoil."""
-        self.give(user, link, False)
+        self.give(user, link or returning, False)
 
 
 class RpcLink(GrpcLink):

@@ -114,8 +114,11 @@ class Lane(Chore):
         if self.retired:
             self.retire()
 
-    def abandon(self, user: User, link: Link | None) -> None:
-        """An interrupt may have lost a link or shared blocks. They return when the lane ends."""
+    def abandon(self, user: User, link: Link | None, returning: Link | None) -> None:
+        """An interrupt may have lost a link or shared blocks. They return when the lane ends.
+
+        A link that was `returning` may belong to another call by now, and is left until then.
+        """
         self.spoiled = self.retired = True
         if link is not None:
             link.drop()

@@ -89,6 +89,8 @@ def held(server):
 @pytest.fixture
 def ledger(server, key):
     """Afterwards neither side holds more than it did before."""
+    with tw.connect(server.address) as client:  # What a process opens only once.
+        operations.call(client, Ledger(key))
     before, fds = held(server), descriptors(os.getpid())
     yield (ledger := Ledger(key))
     ledger.clear()
@@ -100,7 +102,7 @@ def ledger(server, key):
     except AssertionError as error:
         error.add_note(f"{held(server)} is held, and {before} was")
         raise
-    eventually(lambda: descriptors(os.getpid()) < fds + 16, timeout=20)
+    eventually(lambda: descriptors(os.getpid()) <= fds, timeout=20)
 
 
 @pytest.mark.parametrize("operation", operations.BLOCKING)
