@@ -65,6 +65,7 @@ class Call(Request):
     ended = False
     failure: Error | None = None  # A stream that has failed must never look as if it had ended.
     owner: object = None  # What would close the connection if it were dropped.
+    purpose = ""  # For messages, where the method's name would mean nothing to the user.
     outlives_inputs = False  # Like a stream, it will be told to `let_go`.
     on_end: "Callable[[Call], object] | None" = None  # It may be called more than once.
     before_closing: Callable[[], object] | None = None  # Set while an event loop has the socket.
@@ -392,7 +393,8 @@ class Call(Request):
                 and isinstance(error, UnavailableError | DeadlineExceededError)
             ):
                 address = lane.setup.settings.address
-                error.args = (f"calling {places.quote(self._method)} on {address}: {error}",)
+                doing = self.purpose or f"calling {places.quote(self._method)}"
+                error.args = (f"{doing} on {address}: {error}",)
         if isinstance(error, MemoryError):
             raise self._ended_by(no_memory("client", error, may_have_run)) from None
         self._finish(error)

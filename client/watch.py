@@ -2,7 +2,7 @@
 
 import os
 
-from ..transport import builtin
+from ..transport import builtin, places
 from ..transport.builtin import to_change
 from ..transport.deadline import Deadline
 from ..transport.watch import BaseWatch, Found, Watch
@@ -27,6 +27,7 @@ class PollingWatch(BaseWatch):
         inputs = {"key": self._key, "cursor": cursor, "wait": patience.remaining()}
         timeout = Deadline(min(self._deadline.at, patience.at + _REPLY_SECONDS)).remaining()
         call = self._new_call(UNARY, builtin.NEXT_CHANGE, inputs, {"timeout": timeout})
+        call.purpose = f"watching {places.quote(self._key)}"
         self._calls[call] = os.getpid()
         if self._closed:  # Just now, by another thread.
             call.cancel()

@@ -245,3 +245,14 @@ def test_a_module_is_never_skipped_in_silence(client, key):
         client.get(key, into=into)
     with pytest.raises(tw.InvalidArgumentError, match="only for get"):
         echo(client, 1, into=Tied())
+
+
+def test_errors_say_what_to_put_and_name_all_that_a_module_lacks(server, key):
+    model = torch.nn.Linear(2, 2)
+    with tw.connect(server.address) as client:
+        with pytest.raises(tw.InvalidArgumentError, match=r"Send its state_dict\(\)"):
+            client.put(key, model)
+        client.put(key, {**model.state_dict(), "a": torch.ones(1), "b": torch.ones(1)})
+        with pytest.raises(tw.InvalidArgumentError, match=r'into\["a"\].*, nor into\["b"\]'):
+            client.get(key, into=model)
+        client.delete(key)

@@ -121,3 +121,16 @@ def test_any_layouts_are_refused_exactly_when_they_cannot_hold_the_values(layout
         with pytest.raises(tw.InvalidArgumentError, match="share memory"):
             store.get("key", into=lay_out(memory))
         assert not memory.any()
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        (np.lib.stride_tricks.as_strided(np.zeros(1), [5], [0]), "expanded or broadcast"),
+        (np.frombuffer(bytes(40)), "read-only"),
+        (np.array(["a"] * 5, object), "strings"),
+    ],
+)
+def test_a_target_that_cannot_be_written_is_refused_with_the_cause(server, target, cause):
+    with tw.connect(server.address) as client, pytest.raises(tw.InvalidArgumentError, match=cause):
+        client.call("echo", {"value": np.ones(5)}, into=target)

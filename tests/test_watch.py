@@ -97,8 +97,9 @@ def test_it_goes_on_after_a_restart(lane):
         client.put("k", b"a", version=1)
         assert next(changes) == ("k", 1, 1)
         first.kill()
-        with pytest.raises(tw.UnavailableError):
+        with pytest.raises(tw.UnavailableError) as caught:
             next(changes)
+        assert "next_change" not in str(caught.value)
         with ServerProcess(address=first.address, store=["1MiB"]):
             client.put("k", b"bb", version=1)
             assert next(changes) == ("k", 1, 2)

@@ -332,9 +332,10 @@ def _find_step(value: object) -> _Step:
     if step is None or isinstance(value, np.number):
         viewer = frameworks.viewer(value)
         if viewer is None:
+            remedy = ". Send its state_dict()" if hasattr(type(value), "state_dict") else ""
             raise InvalidArgumentError(
                 f"cannot send a {type(value).__name__}: a value is a tensor, None, bool, int, "
-                "float, str, bytes, or a list, tuple or mapping of values"
+                f"float, str, bytes, or a list, tuple or mapping of values{remedy}"
             )
 
         def step(walk: _Walk, tensor: Any) -> None:

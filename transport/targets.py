@@ -59,8 +59,17 @@ class Targets:
             flags = array.flags
             steps = () if flags.c_contiguous else zip(array.shape, array.strides, strict=True)
             is_broadcast = steps and any(n > 1 and not step for n, step in steps)
-            if is_broadcast or not (view.dtype.itemsize and flags.writeable):
-                raise InvalidArgumentError("it must be a tensor of numbers that can be written to")
+            if is_broadcast:
+                raise InvalidArgumentError(
+                    "it is expanded or broadcast, so its elements share memory: use a copy of it"
+                )
+            if not view.dtype.itemsize:
+                raise InvalidArgumentError("it holds strings, and only numbers can be written")
+            if not flags.writeable:
+                raise InvalidArgumentError(
+                    "it cannot be written to: it is read-only, a JAX array, or a conjugated or "
+                    "negated view"
+                )
             if (device := view.device.index) is not None:
                 DEVICES.resolve(view.device)
                 if device not in self._marks:
@@ -110,8 +119,10 @@ class Targets:
                 ours, theirs = (view.dtype.name, view.array.shape), (leaf.dtype.name, leaf.shape)
                 raise _at(path, "it is {} {}, but {} {} came".format(*ours, *theirs))
         if self._exhaustive and not lenient and len(found) > matched:
-            path = next(path for path in found if path not in self._targets)
-            raise _at(path, "it has no such tensor: add one, or leave that out with select=")
+            first, *others = [path for path in found if path not in self._targets]
+            likewise = f", nor {_spell('into', others)}" if others else ""
+            remedy = "add what it lacks, or name only the tensors that it has in select="
+            raise _at(first, f"it has no such tensor{likewise}: {remedy}")
         self.contested = self._overlaps.contested(found)
 
     def _show_names(self, came: Iterable[Path]) -> str:

@@ -10,8 +10,10 @@ from .tasks import Task
 
 
 def wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
+    try:
         waiter.set_result(None)
+    except asyncio.InvalidStateError:  # Asking first would not do: Ctrl-C may cancel it in between.
+        pass
 
 
 class Alarm:
