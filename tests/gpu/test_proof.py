@@ -1,6 +1,7 @@
 """Whatever goes wrong in the proof of the cuda-ipc lane, tensors go through the host."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -64,6 +65,21 @@ def test_a_passing_failure_is_tried_again_by_later_calls(where):
         assert "bytes between GPUs" not in client.call("counters")
         eventually(lambda: send_many(client) or "bytes between GPUs" in client.call("counters"))
         assert client.gpu_lane == "cuda-ipc"
+
+
+@rig.only_fake
+def test_an_export_that_fails_after_the_proof_goes_through_the_host(shm, caplog):
+    assert shm.gpu_lane == "cuda-ipc"
+    sent = np.arange(3 << 20, dtype=np.int32)
+    value = rig.upload(sent)
+    rig.fake.fail("cudaIpcGetMemHandle", _UNKNOWN_ERROR, 2)
+    try:
+        assert np.array_equal(shm.call("echo", {"value": value}, device="cpu"), sent)
+    finally:
+        rig.fake.fail("cudaIpcGetMemHandle", _UNKNOWN_ERROR, 0)
+    (warning,) = warnings_of(caplog)
+    assert "cannot export memory of cuda:0" in warning
+    assert f"in allocate_exported, in process {os.getpid()}" in warning
 
 
 def test_a_server_whose_methods_all_want_the_host_never_starts_cuda():

@@ -116,7 +116,9 @@ def _checked(function: Callable[P, T]) -> Callable[P, T]:
                 raise_if_interrupt(error)
             full = isinstance(error, MemoryError) or getattr(error, "status", 0) == _OUT_OF_MEMORY
             text = str(error) if hasattr(error, "status") else f"{type(error).__name__}: {error}"
-            raise (ResourceExhaustedError if full else Error)(f"CUDA: {text.strip()}") from None
+            place = f"in {function.__name__}, in process {os.getpid()}"
+            kind = ResourceExhaustedError if full else Error
+            raise kind(f"CUDA: {text.strip()} ({place})") from None
 
     return checked
 

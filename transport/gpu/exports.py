@@ -13,7 +13,7 @@ from typing import Any
 from ...protos import tensorwire_pb2 as pb
 from .. import forks, usage
 from ..device import gpu_device
-from ..errors import ResourceExhaustedError
+from ..errors import Error
 from ..limits import MiB
 from ..memory.block import ON_GPU, SEGMENT_SHIFT
 from ..memory.notices import Notices
@@ -24,7 +24,7 @@ from .devices import DEVICES
 from .pool import SEGMENT_UNIT, Owner, Segment, free_segment, new_segment, padded
 from .quarantine import QUARANTINE
 from .shared import SharedGpu
-from .threads import in_background, on_gpu_thread
+from .threads import LOG, in_background, on_gpu_thread
 
 POOL_LIMIT = 256 * MiB  # For each peer.
 MAX_SLABS = 4096
@@ -53,6 +53,7 @@ class Exports(Chore):
     def __init__(self, notices: Notices) -> None:
         self.last_return = object()  # A new object whenever a block has come back.
         self.returns = Waiters()
+        self.fault = ""  # Why the pool last failed to grow.
         self._notices = notices
         self._numbers = itertools.count(1)
         self._period_end = 0.0
@@ -79,7 +80,7 @@ class Exports(Chore):
 
     @on_gpu_thread
     def take(self, device: int, size: int, holder: object) -> tuple[int, View] | None:
-        """A block's id and its bytes, or None if the pool is full."""
+        """A block's id and its bytes, or None if the pool is full or cannot grow."""
         size = padded(size)
         found = self._find(device, size, holder)
         if found is None and self._grow(device, size):
@@ -121,7 +122,10 @@ class Exports(Chore):
             if slab is None:
                 free_segment(segment)
             return slab is not None
-        except ResourceExhaustedError:
+        except Error as error:  # The tensors then go through the host.
+            if self.fault != str(error):
+                self.fault = str(error)
+                LOG.warning("cannot export memory of cuda:%d: %s", device, error)
             return False
         finally:
             with self._lock:

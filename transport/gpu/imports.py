@@ -60,13 +60,13 @@ class Imports:
         self._unclosed: set[int] = set()  # Those, and the slabs that are on their way out.
         self._opening = threading.Lock()
         self._freed: deque[int] = deque()
-        self._closing = False
+        self.closing = False
         self._on_closed: Callable[[], object] | None = None
         self._pid = os.getpid()
 
     def add(self, announced: pb.Slab) -> None:
         number = announced.number
-        has_room = len(self._unclosed) < 2 * MAX_SLABS and not self._closing
+        has_room = len(self._unclosed) < 2 * MAX_SLABS and not self.closing
         if has_room and number not in self._unclosed and len(announced.handle) == cuda.HANDLE_SIZE:
             slab = _Slab(announced)
             when_gone(slab, self._close_soon, number, slab.mappings)
@@ -174,7 +174,7 @@ class Imports:
 
         A tensor that is used in place keeps its slab open, and so the session.
         """
-        self._closing = True
+        self.closing = True
         self._slabs.clear()
         # It refers to the session, so keeping it for longer would make a cycle.
         self._on_closed = on_closed if self._unclosed else None

@@ -125,7 +125,7 @@ class Ipc:
     def _challenge(self, proof: _Proof) -> None:
         test = pb.GpuTest(process=_PROCESS.token, pid_namespace=_pid_namespace())
         if (taken := self.exports.take(proof.device, _PATTERN, self)) is None:
-            raise Error("it is out of memory, or the peer is not listening")
+            raise Error(self.exports.fault or "its pool is full, or the peer is not listening")
         test.block, block = taken
         try:
             pattern = View(np.frombuffer(proof.pattern, np.uint8), UINT8)
@@ -168,7 +168,8 @@ class Ipc:
             if type(error) is Error and test.pid_namespace != _pid_namespace():
                 answer.refusal += " (it is in a separate PID namespace: share one)"
                 answer.is_lasting = True
-            LOG.info("cannot read a peer's GPU memory: %s", answer.refusal)
+            if not self.imports.closing:  # Otherwise the peer has left, and nothing is wrong.
+                LOG.info("cannot read a peer's GPU memory: %s", answer.refusal)
         finally:
             del self._answering[-1:]
             self._notices.send(gpu=pb.GpuNotice(answer=answer))
@@ -198,7 +199,9 @@ class Ipc:
 
     def abandon_proofs(self) -> None:
         for block in list(self._awaited):
-            self._judge(pb.GpuAnswer(block=block, refusal="the session has ended", is_lasting=True))
+            if (proof := self._awaited.pop(block, None)) is not None:
+                self.exports.give_back(block)
+                proof.verdict.set_result("the connection has ended")
 
     def explain(self, deadline: Deadline) -> str:
         """Why no GPU that this process uses can take the lane. Empty if one can."""
