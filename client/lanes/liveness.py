@@ -58,10 +58,11 @@ class Liveness:
         """Only silence on an open connection counts. A server that is draining refuses one."""
         with contextlib.suppress(IndexError):
             self._permit.pop()
-            self._due = monotonic() + _NAPS_BETWEEN_PROBES * _NAP
             try:
-                with contextlib.suppress(OSError, OverflowError, UnicodeError):
-                    self._await_close()
+                if (now := monotonic()) >= self._due:  # Another call's probe may have just ended.
+                    self._due = now + _NAPS_BETWEEN_PROBES * _NAP
+                    with contextlib.suppress(OSError, OverflowError, UnicodeError):
+                        self._await_close()
             finally:
                 self._unanswered = 0
                 self._permit.append(None)

@@ -1,6 +1,7 @@
 """One rank of an FSDP2 job on the CPU. Rank 0 publishes the weights after every step."""
 
 import functools
+import os
 import sys
 
 import tensorwire as tw
@@ -66,6 +67,10 @@ def train(rank, ranks):
         if step % 2 == 0:
             assert not any(weight.untyped_storage().nbytes() for weight in weights.values())
     dist.destroy_process_group()
+    if rank:
+        # Its last collective has only just ended. A thread of gloo's may still be freeing those
+        # tensors, and that aborts a process whose interpreter is shutting down.
+        os._exit(0)
     member.report()
 
 
