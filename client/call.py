@@ -157,7 +157,7 @@ class Call(Request):
 
     def _start(self, eager: bool = False) -> bool:
         if self.ended:  # Another thread was first.
-            raise errors.summary(self.failure or cancelled("the call has ended"))
+            raise self._why_ended("the call has ended")
         while True:
             try:
                 return self._attempt(eager)
@@ -272,7 +272,7 @@ class Call(Request):
 
     def _receive_value(self, head: Head) -> Any:
         if (link := self.link) is None:  # Another thread has closed the call between two steps.
-            raise errors.summary(self.failure or cancelled("the call has ended"))
+            raise self._why_ended("the call has ended")
         try:
             if head.root == "result":
                 value = link.recv_value(head, self.form, _BUDGET, self.deadline)
@@ -354,9 +354,9 @@ class Call(Request):
     def explain_end(self) -> None:
         """The other side has ended. Its last items stay for the reader, and the cause is raised."""
         if self.form.into is not None:  # Reading ahead would write over the item that the user has.
-            raise errors.summary(self.failure or cancelled("the stream has ended: recv() says why"))
+            raise self._why_ended("the stream has ended: recv() says why")
         self.run(self._read_ahead)
-        raise errors.summary(self.failure or cancelled("the stream has ended"))
+        raise self._why_ended("the stream has ended")
 
     def _read_ahead(self) -> None:
         self.backlog = self.backlog or deque()
@@ -399,6 +399,10 @@ class Call(Request):
             raise self._ended_by(no_memory("client", error, may_have_run)) from None
         self._finish(error)
         return False
+
+    def _why_ended(self, otherwise: str) -> Error:
+        """A copy of its failure to raise, or else a cancellation with this cause."""
+        return errors.summary(self.failure or cancelled(otherwise))
 
     def _ended_by(self, error: Error) -> Error:
         self._finish(errors.of_call(error))

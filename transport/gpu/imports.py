@@ -25,9 +25,8 @@ from .pool import GPU_ALIGNMENT, Owner, padded
 from .quarantine import QUARANTINE
 from .threads import in_background, on_gpu_thread
 
-_Mappings = dict[
-    int, tuple[int, int]
-]  # By the GPU whose context has it open: a pointer and a size.
+# By the GPU whose context has it open: a pointer and a size.
+_Mappings = dict[int, tuple[int, int]]
 
 
 class _Slab:

@@ -174,9 +174,14 @@ class Ipc:
             del self._answering[-1:]
             self._notices.send(gpu=pb.GpuNotice(answer=answer))
 
+    def _stop_awaiting(self, block: int) -> _Proof | None:
+        """Free the block of a proof. None if that has been done already."""
+        if (proof := self._awaited.pop(block, None)) is not None:
+            self.exports.give_back(block)
+        return proof
+
     def _judge(self, answer: pb.GpuAnswer) -> None:
-        if (proof := self._awaited.pop(answer.block, None)) is not None:
-            self.exports.give_back(answer.block)
+        if (proof := self._stop_awaiting(answer.block)) is not None:
             fault = printable(answer.refusal) or "it read back other bytes than were written"
             fault = "" if answer.pattern == proof.pattern else f"at the peer, {fault}"
             proof.conclude(fault, answer.is_lasting)
@@ -199,8 +204,7 @@ class Ipc:
 
     def abandon_proofs(self) -> None:
         for block in list(self._awaited):
-            if (proof := self._awaited.pop(block, None)) is not None:
-                self.exports.give_back(block)
+            if (proof := self._stop_awaiting(block)) is not None:
                 proof.verdict.set_result("the connection has ended")
 
     def explain(self, deadline: Deadline) -> str:

@@ -12,7 +12,8 @@ from .. import forks, usage
 from ..limits import MiB, physical_memory
 from ..steward import IDLE_PERIOD, STEWARD
 from ..workers import WORKERS, shielded
-from .block import FIRST_LENT, OFFSET_MASK, PAGE, RETIRE, SEGMENT_SHIFT, Home
+from .block import FIRST_LENT, OFFSET_MASK, PAGE, RETIRE, SEGMENT_SHIFT, Block, Home
+from .budget import Budget
 from .huge import HugeExtent, whole_huge_pages
 from .ranges import Ranges
 
@@ -127,6 +128,14 @@ class Arena(Home, Generic[S]):
                 self._changing = False
             if not shielded(self._grow, segment, size, expected):
                 return None
+
+    def _take_leased(self, size: int, expected: int, budget: Budget | None) -> Block | None:
+        """A block for this process to use, which returns when its last view dies."""
+
+        def hand_out(block: int, segment: Segment) -> Block:
+            return self._lease(block, segment.buffer, block & OFFSET_MASK, size, budget)
+
+        return self._take(size, expected, hand_out)
 
     def _grow(self, outgrown: Segment | None, size: int, expected: int) -> bool:
         with forks.LOCK:

@@ -20,7 +20,7 @@ from ..errors import Error
 from ..steward import STEWARD
 from ..workers import WORKERS
 from . import libc
-from .block import PAGE, Home, Lease
+from .block import PAGE, SEGMENT_SHIFT, Home, Lease
 
 # Linux's commands for locks that belong to an open file, and not to a process.
 _TEST, _TAKE, _WAIT = 36, 37, 38
@@ -38,8 +38,7 @@ class Children:
     def __init__(self) -> None:
         self._fd: int | None = None
         self._token: object = None
-        self._generation = 0
-        self._tracked_from: int | None = None  # Earlier generations had no token.
+        self._generation = 0  # This first one has no token, so nothing tells when it has gone.
         self._marked: list[Lease] = []  # For the fork that is under way.
         self._awaited: dict[int, set[weakref.ref[Home]]] = {}  # By generation.
 
@@ -58,11 +57,11 @@ class Children:
             with open(f"/proc/self/fd/{self._fd}", "r+b", buffering=0) as file:
                 _lock(file.fileno(), _TAKE, generation, generation)
                 self._token = libc.map_file(file.fileno(), PAGE, mmap.MAP_PRIVATE, protection=0)
-            self._generation, self._tracked_from = generation, self._tracked_from or generation
+            self._generation = generation
             self._marked = []
 
-    def mark(self, home: Home) -> list[Lease]:
-        """Just before a fork: the pool's live blocks, which the child will inherit."""
+    def mark(self, home: Home) -> set[int]:
+        """Just before a fork: mark the pool's live blocks. Gives the numbers of their segments."""
         now = self._generation
         owners = [(lease, lease()) for lease in home.leases.values()]
         # One that has a token came from this process's own parent, and is frozen already.
@@ -72,7 +71,7 @@ class Children:
         if live:
             self._marked += live
             STEWARD.soon(self._renew)  # It waits for the lock, and so for the fork.
-        return live
+        return {lease.block >> SEGMENT_SHIFT for lease in live}
 
     def forget(self, home: Home) -> None:
         """In a child: a block that dies here is no longer this process's concern."""
@@ -93,7 +92,7 @@ class Children:
                         home.released.append(lease)
 
     def _have_gone(self, first: int, last: int, home: Home) -> bool:
-        if self._fd is None or self._tracked_from is None or first < self._tracked_from:
+        if self._fd is None or not first:
             return False
         if (living := _lock(self._fd, _TEST, first, last)) is None:
             return True

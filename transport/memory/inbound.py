@@ -169,7 +169,7 @@ class Inbound(Home):
                 segment.discard(start, end)
 
     def _freeze(self) -> None:
-        for number in {lease.block >> SEGMENT_SHIFT for lease in CHILDREN.mark(self)}:
+        for number in CHILDREN.mark(self):
             self._segments[number].freeze()
 
     def _forget(self) -> None:

@@ -46,10 +46,7 @@ class Lent(Arena[_Segment]):
         return block in self.leases or block in self._theirs
 
     def lend(self, size: int) -> Block | None:
-        def hand_out(block: int, segment: Segment) -> Block:
-            return self._lease(block, segment.buffer, block & OFFSET_MASK, size)
-
-        return self._take(size, size, hand_out)
+        return self._take_leased(size, size, None)
 
     def hand_over(self, block: int) -> bool:
         """False if the peer would not see what has been written, and needs a copy."""
@@ -104,7 +101,7 @@ class Lent(Arena[_Segment]):
                 self._theirs.remove(block)
 
     def _freeze(self) -> None:
-        for number in {lease.block >> SEGMENT_SHIFT for lease in CHILDREN.mark(self)}:
+        for number in CHILDREN.mark(self):
             self._retire(segment := self._segments[number])
             segment.mapping.freeze()
 

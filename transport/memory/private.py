@@ -8,7 +8,7 @@ from .. import forks
 from ..errors import ResourceExhaustedError
 from ..limits import format_size
 from .arena import Arena, Segment
-from .block import OFFSET_MASK, Block
+from .block import Block
 from .budget import Budget
 from .libc import MAP_NORESERVE
 
@@ -34,11 +34,7 @@ class PrivateArena(Arena[_Segment]):
 
     def allocate(self, size: int, expected: int = 0, budget: Budget | None = None) -> Block:
         """A block with old contents. It counts against `budget`, which must have room taken."""
-
-        def hand_out(block: int, segment: Segment) -> Block:
-            return self._lease(block, segment.buffer, block & OFFSET_MASK, size, budget)
-
-        if (owner := self._take(size, max(size, expected), hand_out)) is None:
+        if (owner := self._take_leased(size, max(size, expected), budget)) is None:
             raise ResourceExhaustedError(f"the system refused {format_size(size)} of memory")
         return owner
 
